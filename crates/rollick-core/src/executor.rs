@@ -1,0 +1,121 @@
+//! The contract between the scheduler and a back end.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{BlockId, Noise, Selection, Token};
+
+/// The place, below `max_num_seqs`, where an executor keeps a running sample's selector state.
+pub type Slot = usize;
+
+/// Runs plans, in the order of their submission.
+pub trait Executor {
+    fn capacity(&self) -> Capacity;
+
+    /// Names the arithmetic. Executors with the same name give the same bits.
+    fn numerics(&self) -> &'static str;
+
+    /// Starts a plan. At most [`Capacity::max_in_flight`] are uncollected at a time.
+    fn submit(&mut self, plan: &StepPlan) -> Result<(), ExecutorError>;
+
+    /// Waits for the oldest uncollected plan.
+    fn collect(&mut self) -> Result<StepOutput, ExecutorError>;
+}
+
+/// A failure after which an executor cannot go on.
+pub type ExecutorError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What an executor can hold and run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    pub kv_blocks: usize,
+    /// Above 1, the next plan is made while one runs.
+    pub max_in_flight: usize,
+    /// The most [`StepPlan::steps`] may be.
+    pub decode_steps: usize,
+}
+
+/// One launch of the model. A row is one token of one sequence.
+///
+/// Each layer must store the KV of all rows before any row attends: a chunk may read blocks that
+/// another chunk of the same plan writes.
+#[derive(Clone, Debug, Default)]
+pub struct StepPlan {
+    /// Done first. No block is both a source and a destination.
+    pub copies: Vec<BlockCopy>,
+    pub slot_inits: Vec<SlotInit>,
+    pub chunks: Vec<Chunk>,
+    /// Each row's token. `None` is the one last picked in the chunk's slot, not yet collected.
+    pub tokens: Vec<Option<u32>>,
+    /// The block tables of all chunks, end to end.
+    pub blocks: Vec<BlockId>,
+    pub picks: Vec<Pick>,
+    pub scores: Vec<Score>,
+    /// Above 1, every chunk is one row with a pick, and each picked token is fed back this many
+    /// times in all.
+    ///
+    /// A slot is over once it has picked a stop id, reached `max_tokens` or met non-finite logits.
+    /// From then on, in this plan and later ones, its rows write no KV and return no token.
+    pub steps: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockCopy {
+    pub from: BlockId,
+    pub to: BlockId,
+}
+
+/// Gives a slot to a new or resumed sample.
+#[derive(Clone, Debug)]
+pub struct SlotInit {
+    pub slot: Slot,
+    pub selection: Arc<Selection>,
+    pub seed: u64,
+    pub prompt: Arc<[u32]>,
+    /// What the sample had generated when it was preempted.
+    pub output: Vec<u32>,
+}
+
+impl SlotInit {
+    pub fn noise(&self) -> Noise {
+        Noise::new(self.seed, self.prompt.iter().chain(&self.output).copied())
+    }
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    pub slot: Slot,
+    /// The absolute position of the first row.
+    pub position: usize,
+    pub rows: Range<usize>,
+    /// Its block table in [`StepPlan::blocks`].
+    pub blocks: Range<usize>,
+}
+
+/// A row whose logits give a slot its next token.
+#[derive(Clone, Copy, Debug)]
+pub struct Pick {
+    pub row: usize,
+    pub slot: Slot,
+}
+
+/// A row whose logits give the raw logprob of a known token.
+#[derive(Clone, Copy, Debug)]
+pub struct Score {
+    pub row: usize,
+    pub target: u32,
+    pub top_logprobs: u32,
+}
+
+/// The logits held a NaN or an infinity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NonFinite;
+
+/// The results of a plan, in the order of its picks and scores.
+#[derive(Clone, Debug, Default)]
+pub struct StepOutput {
+    /// Zero to [`StepPlan::steps`] tokens for each pick.
+    pub picks: Vec<Vec<Result<Token, NonFinite>>>,
+    pub scores: Vec<Result<Token, NonFinite>>,
+}

@@ -1,0 +1,21 @@
+//! Requests, scheduling and KV block accounting. Nothing here knows tensors, threads or IO.
+
+mod executor;
+mod noise;
+mod output;
+mod params;
+mod pool;
+mod request;
+mod scheduler;
+mod sequence;
+
+pub use executor::{
+    BlockCopy, Capacity, Chunk, Executor, ExecutorError, NonFinite, Pick, Score, Slot, SlotInit,
+    StepOutput, StepPlan,
+};
+pub use noise::{MAX_SAFE_SEED, Noise, derive_seed};
+pub use output::{Finish, FinishReason, Logprob, StopReason, Token};
+pub use params::{LogprobsMode, SamplingParams};
+pub use pool::{BLOCK_SIZE, BlockId};
+pub use request::{Limits, Request, RequestError, Selection, ValidRequest};
+pub use scheduler::{RequestId, SampleId, Scheduler, SchedulerConfig, Sink, Stats};

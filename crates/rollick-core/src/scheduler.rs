@@ -1,0 +1,421 @@
+//! Continuous batching: which rows run next, and what their results mean.
+//!
+//! There is no prefill or decode phase. A step spends a token budget on running samples, in order
+//! of priority and arrival, and then on waiting ones. Samples of one prompt find each other's KV
+//! in the prefix cache, whether or not they came in one request.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::{Bound, RangeInclusive};
+use std::sync::Arc;
+
+use crate::pool::BlockPool;
+use crate::sequence::{Hit, Sequence};
+use crate::{
+    BLOCK_SIZE, BlockCopy, BlockId, Capacity, Chunk, Finish, FinishReason, NonFinite, Pick, Score,
+    Slot, SlotInit, StepOutput, StepPlan, Token, ValidRequest,
+};
+
+/// Names a request. Its order is the order of service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId {
+    pub priority: i64,
+    pub arrival: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SampleId {
+    pub request: RequestId,
+    pub index: u32,
+}
+
+impl RequestId {
+    fn samples(self) -> RangeInclusive<SampleId> {
+        SampleId { request: self, index: 0 }..=SampleId { request: self, index: u32::MAX }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SchedulerConfig {
+    pub max_num_seqs: usize,
+    pub max_num_batched_tokens: usize,
+    /// How many unused cached blocks justify touching more memory.
+    pub max_idle_blocks: usize,
+    /// Must have blocks for the longest valid request.
+    pub capacity: Capacity,
+}
+
+/// Where results go. Each sample gets exactly one `finish`, and nothing after it.
+pub trait Sink {
+    /// The next scored token of the prompt, from the second on.
+    fn prompt_token(&mut self, request: RequestId, token: Token);
+
+    /// Returns the stop string that the token completes, if any.
+    fn token(&mut self, sample: SampleId, token: Token) -> Option<String>;
+
+    /// `cached` prompt tokens came from the prefix cache.
+    fn finish(&mut self, sample: SampleId, finish: Result<Finish, NonFinite>, cached: usize);
+}
+
+/// Gauges of now, and counters since the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    /// Blocks that samples hold, not those that are only cached.
+    pub kv_blocks_held: usize,
+    /// Blocks that have ever been written.
+    pub kv_blocks_touched: usize,
+    pub steps: u64,
+    /// Rows planned, recomputed ones included.
+    pub computed_tokens: u64,
+    pub generated_tokens: u64,
+    pub preemptions: u64,
+    /// Tokens looked up in the prefix cache, and those found.
+    pub prefix_cache_queries: u64,
+    pub prefix_cache_hits: u64,
+}
+
+/// What the scheduler remembers of a plan until its output comes.
+#[derive(Default)]
+struct Launch {
+    parts: Vec<Part>,
+    copy_sources: Vec<BlockId>,
+}
+
+/// One sample's share of a launch.
+struct Part {
+    sample: SampleId,
+    positions: usize,
+    scores: usize,
+    picks: usize,
+}
+
+/// A plan in the making.
+#[derive(Default)]
+struct Draft {
+    plan: StepPlan,
+    launch: Launch,
+    /// Partial blocks that this plan writes. They can be copied only in a later one.
+    unwritten_tails: Vec<BlockId>,
+}
+
+pub struct Scheduler {
+    config: SchedulerConfig,
+    pool: BlockPool,
+    waiting: BTreeMap<SampleId, Sequence>,
+    running: BTreeMap<SampleId, Sequence>,
+    free_slots: Vec<Slot>,
+    in_flight: VecDeque<Launch>,
+    counters: Stats,
+}
+
+impl Scheduler {
+    pub fn new(config: SchedulerConfig) -> Self {
+        Self {
+            config,
+            pool: BlockPool::new(config.capacity.kv_blocks, config.max_idle_blocks),
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            free_slots: (0..config.max_num_seqs).rev().collect(),
+            in_flight: VecDeque::new(),
+            counters: Stats::default(),
+        }
+    }
+
+    pub fn add(&mut self, id: RequestId, request: &Arc<ValidRequest>) {
+        for index in 0..request.n {
+            self.waiting
+                .insert(SampleId { request: id, index }, Sequence::new(request.clone(), index));
+        }
+    }
+
+    /// Ends the request's unfinished samples. An unknown id is no error.
+    pub fn abort(&mut self, id: RequestId, sink: &mut impl Sink) {
+        self.end_request(id, Ok(FinishReason::Abort.into()), sink);
+    }
+
+    pub fn reset_prefix_cache(&mut self) {
+        self.pool.clear_cache();
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            kv_blocks_held: self.pool.held(),
+            kv_blocks_touched: self.pool.touched(),
+            ..self.counters
+        }
+    }
+
+    /// The next plan, or `None` if the executor is full or no row can run until an output comes.
+    pub fn schedule(&mut self) -> Option<StepPlan> {
+        if self.in_flight.len() == self.config.capacity.max_in_flight {
+            return None;
+        }
+        let mut draft = Draft::default();
+        if self.continue_running(&mut draft) {
+            self.admit_waiting(&mut draft);
+        }
+        if draft.plan.chunks.is_empty() {
+            return None;
+        }
+        draft.plan.steps = self.extend_decode(&mut draft.launch);
+        for (chunk, part) in draft.plan.chunks.iter_mut().zip(&draft.launch.parts) {
+            let start = draft.plan.blocks.len();
+            draft.plan.blocks.extend(&self.running[&part.sample].blocks);
+            chunk.blocks = start..draft.plan.blocks.len();
+            self.counters.computed_tokens += part.positions as u64;
+        }
+        self.counters.steps += draft.plan.steps as u64;
+        self.in_flight.push_back(draft.launch);
+        Some(draft.plan)
+    }
+
+    /// Whether a plan awaits [`Scheduler::update`].
+    pub fn awaits_output(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    /// Takes the output of the oldest plan.
+    pub fn update(&mut self, output: StepOutput, sink: &mut impl Sink) {
+        let launch = self.in_flight.pop_front().expect("a plan is in flight");
+        launch.copy_sources.into_iter().for_each(|id| self.pool.release(id));
+        let (mut picks, mut scores) = (output.picks.into_iter(), output.scores.into_iter());
+        for part in launch.parts {
+            let scores = scores.by_ref().take(part.scores).collect();
+            let picks = if part.picks > 0 { picks.next().expect("a result") } else { Vec::new() };
+            match self.take_results(&part, scores, picks, sink) {
+                Ok(None) => {}
+                Ok(Some(finish)) => self.end_running(part.sample, Ok(finish), sink),
+                Err(error) => self.end_request(part.sample.request, Err(error), sink),
+            }
+            self.retire_if_done(part.sample);
+        }
+    }
+
+    fn budget(&self, draft: &Draft) -> usize {
+        self.config.max_num_batched_tokens - draft.plan.tokens.len()
+    }
+
+    /// Plans the running samples. False if blocks ran short, so that no more should be admitted.
+    fn continue_running(&mut self, draft: &mut Draft) -> bool {
+        let mut roomy = true;
+        let mut after = Bound::Unbounded;
+        while let Some((&id, sequence)) = self.running.range((after, Bound::Unbounded)).next() {
+            let rows = sequence.rows_left().min(self.budget(draft));
+            if rows > 0 && sequence.blocks_short(sequence.planned + rows) > self.pool.available() {
+                roomy = false;
+                if self.preempt_last() {
+                    continue;
+                }
+                // Planning no more lets the victim's steps drain.
+                break;
+            }
+            self.plan_rows(id, rows, draft);
+            after = Bound::Excluded(id);
+        }
+        roomy
+    }
+
+    /// Sends the last running sample back to wait, unless a step in flight uses its blocks.
+    fn preempt_last(&mut self) -> bool {
+        let Some(last) = self.running.last_entry().filter(|last| !last.get().in_flight()) else {
+            return false;
+        };
+        let (id, mut sequence) = last.remove_entry();
+        sequence.release(&mut self.pool);
+        self.free_slots.push(sequence.slot);
+        self.waiting.insert(id, sequence);
+        self.counters.preemptions += 1;
+        true
+    }
+
+    fn admit_waiting(&mut self, draft: &mut Draft) {
+        // Samples that wait one step for a sibling's prefill keep their claim on a slot.
+        let mut reserved = 0;
+        let mut after = Bound::Unbounded;
+        while self.budget(draft) > 0 && self.free_slots.len() > reserved {
+            let Some((&id, sequence)) = self.waiting.range_mut((after, Bound::Unbounded)).next()
+            else {
+                break;
+            };
+            after = Bound::Excluded(id);
+            let mut hit = sequence.lookup(&self.pool);
+            if hit.tail.is_some_and(|tail| draft.unwritten_tails.contains(&tail)) {
+                reserved += 1;
+                continue;
+            }
+            // `max_tokens` is not reserved, but each running sample keeps one block to grow into.
+            let shared = hit.blocks.iter().filter(|&&block| !self.pool.is_idle(block)).count();
+            let needed = sequence.blocks_short(sequence.known()) - shared + self.running.len();
+            if needed > self.pool.available() {
+                break;
+            }
+            hit.tail = hit.tail.filter(|_| needed < self.pool.available());
+            self.admit(id, hit, draft);
+        }
+    }
+
+    fn admit(&mut self, id: SampleId, hit: Hit, draft: &mut Draft) {
+        let mut sequence = self.waiting.remove(&id).expect("the sample waits");
+        hit.blocks.iter().chain(&hit.tail).for_each(|&block| self.pool.share(block));
+        let full_blocks = hit.blocks.len();
+        sequence.blocks = hit.blocks;
+        sequence.grow(sequence.known(), &mut self.pool);
+        sequence.computed = full_blocks * BLOCK_SIZE;
+        if let Some(from) = hit.tail {
+            draft.plan.copies.push(BlockCopy { from, to: sequence.blocks[full_blocks] });
+            draft.launch.copy_sources.push(from);
+            sequence.computed = sequence.tail().end;
+        }
+        sequence.planned = sequence.computed;
+        if sequence.cached.is_none() {
+            sequence.cached = Some(sequence.computed);
+            self.counters.prefix_cache_queries += sequence.known() as u64;
+            self.counters.prefix_cache_hits += sequence.computed as u64;
+        }
+        sequence.slot = self.free_slots.pop().expect("a slot is free");
+        draft.plan.slot_inits.push(SlotInit {
+            slot: sequence.slot,
+            selection: sequence.request.selection.clone(),
+            seed: sequence.request.sample_seed(id.index),
+            prompt: sequence.request.prompt.clone(),
+            output: sequence.output.clone(),
+        });
+        let rows = sequence.rows_left().min(self.budget(draft));
+        self.running.insert(id, sequence);
+        self.plan_rows(id, rows, draft);
+    }
+
+    fn plan_rows(&mut self, id: SampleId, rows: usize, draft: &mut Draft) {
+        if rows == 0 {
+            return;
+        }
+        let sequence = self.running.get_mut(&id).expect("the sample runs");
+        let (plan, slot) = (&mut draft.plan, sequence.slot);
+        let (first_row, start, end) =
+            (plan.tokens.len(), sequence.planned, sequence.planned + rows);
+        sequence.grow(end, &mut self.pool);
+        plan.tokens.extend((start..end).map(|position| sequence.token(position)));
+        let rows = first_row..plan.tokens.len();
+
+        let scored = sequence.unscored.start.max(start)..sequence.unscored.end.min(end);
+        plan.scores.extend(scored.clone().map(|position| Score {
+            row: first_row + position - start,
+            target: sequence.request.prompt[position + 1],
+            top_logprobs: sequence.request.prompt_logprobs.unwrap_or(0),
+        }));
+        sequence.unscored.start += scored.len();
+        let picks = usize::from(end == sequence.total() && sequence.picks_left() > 0);
+        if picks > 0 {
+            plan.picks.push(Pick { row: rows.end - 1, slot });
+        }
+        sequence.unknown += picks;
+        sequence.planned = end;
+        sequence.publish_blocks(&mut self.pool);
+        draft.unwritten_tails.extend(sequence.publish_tail(start..end, &mut self.pool));
+        let part = Part { sample: id, positions: rows.len(), scores: scored.len(), picks };
+        draft.launch.parts.push(part);
+        plan.chunks.push(Chunk { slot, position: start, rows, blocks: 0..0 });
+    }
+
+    /// Turns a launch of decode rows alone into several steps, if there are blocks for them.
+    fn extend_decode(&mut self, launch: &mut Launch) -> usize {
+        if !launch.parts.iter().all(|part| part.positions == 1 && part.picks == 1) {
+            return 1;
+        }
+        let most = self.config.capacity.decode_steps - 1;
+        let extra = |sequence: &Sequence| sequence.picks_left().min(most);
+        let sequences = launch.parts.iter().map(|part| &self.running[&part.sample]);
+        let short: usize = sequences.map(|s| s.blocks_short(s.planned + extra(s))).sum();
+        if short > self.pool.available() {
+            return 1;
+        }
+        let mut steps = 1;
+        for part in &mut launch.parts {
+            let sequence = self.running.get_mut(&part.sample).expect("the sample runs");
+            let extra = extra(sequence);
+            sequence.planned += extra;
+            sequence.unknown += extra;
+            sequence.grow(sequence.planned, &mut self.pool);
+            (part.positions, part.picks) = (1 + extra, 1 + extra);
+            steps = steps.max(1 + extra);
+        }
+        steps
+    }
+
+    /// Passes one sample's results to the sink, up to the token that ends it.
+    fn take_results(
+        &mut self,
+        part: &Part,
+        scores: Vec<Result<Token, NonFinite>>,
+        picks: Vec<Result<Token, NonFinite>>,
+        sink: &mut impl Sink,
+    ) -> Result<Option<Finish>, NonFinite> {
+        let sequence = self.running.get_mut(&part.sample).expect("a sample in flight runs");
+        sequence.computed += part.positions;
+        sequence.unknown -= part.picks;
+        if sequence.ended {
+            return Ok(None);
+        }
+        for token in scores {
+            sink.prompt_token(part.sample.request, token?);
+        }
+        let complete = picks.len() == part.picks;
+        for token in picks {
+            let token = token?;
+            // Every token so far went on to be a row; the one being picked may not.
+            sequence.publish_blocks(&mut self.pool);
+            self.counters.generated_tokens += 1;
+            if let Some(finish) = sequence.accept(token.id, sink.token(part.sample, token)) {
+                return Ok(Some(finish));
+            }
+        }
+        assert!(complete, "the executor dropped tokens of a sample that goes on");
+        let scores_only = sequence.request.selection.max_tokens == 0;
+        Ok((scores_only && sequence.computed == sequence.known())
+            .then(|| FinishReason::Length.into()))
+    }
+
+    fn end_request(
+        &mut self,
+        id: RequestId,
+        finish: Result<Finish, NonFinite>,
+        sink: &mut impl Sink,
+    ) {
+        for (sample, sequence) in self.waiting.extract_if(id.samples(), |_, _| true) {
+            sink.finish(sample, finish.clone(), sequence.cached.unwrap_or(0));
+        }
+        let running: Vec<_> = self.running.range(id.samples()).map(|(&sample, _)| sample).collect();
+        for sample in running {
+            self.end_running(sample, finish.clone(), sink);
+            self.retire_if_done(sample);
+        }
+    }
+
+    fn end_running(
+        &mut self,
+        id: SampleId,
+        finish: Result<Finish, NonFinite>,
+        sink: &mut impl Sink,
+    ) {
+        let sequence = self.running.get_mut(&id).expect("the sample runs");
+        if !std::mem::replace(&mut sequence.ended, true) {
+            sink.finish(id, finish, sequence.cached.unwrap_or(0));
+        }
+    }
+
+    fn retire_if_done(&mut self, id: SampleId) {
+        let done = |_: &SampleId, sequence: &mut Sequence| sequence.ended && !sequence.in_flight();
+        for (_, mut sequence) in self.running.extract_if(id..=id, done) {
+            sequence.release(&mut self.pool);
+            self.free_slots.push(sequence.slot);
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! The scheduler against a fake executor whose "KV" is a hash of the tokens so far. A row that
+//! reads a wrong, stale or unwritten slot is caught at once.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+
+use fastrand::Rng;
+use rollick_core::*;
+
+const VOCAB: u64 = 24;
+const EOS: u32 = 0;
+/// Picking this id stands for completing a stop string, which only the host can see.
+const STOP_STRING: u32 = 1;
+/// Picking this id under one seed in seven stands for non-finite logits.
+const POISON: u32 = 2;
+
+fn next_token(noise: Noise) -> Result<Token, NonFinite> {
+    let id = (noise.draw() % VOCAB) as u32;
+    let poisoned = id == POISON && noise.seed % 7 == 6;
+    if poisoned { Err(NonFinite) } else { Ok(Token { id, ..Token::default() }) }
+}
+
+struct FakeSlot {
+    init: SlotInit,
+    tokens: Vec<u32>,
+    over: bool,
+}
+
+#[derive(Default)]
+struct Fake {
+    kv: HashMap<(BlockId, usize), u64>,
+    slots: HashMap<Slot, FakeSlot>,
+}
+
+impl Fake {
+    fn run(&mut self, plan: &StepPlan) -> StepOutput {
+        for copy in &plan.copies {
+            assert!(plan.copies.iter().all(|other| other.to != copy.from));
+            for offset in 0..BLOCK_SIZE {
+                let value = self.kv.get(&(copy.from, offset)).copied().unwrap_or(0);
+                self.kv.insert((copy.to, offset), value);
+            }
+        }
+        for init in &plan.slot_inits {
+            let tokens = [&init.prompt[..], &init.output].concat();
+            self.slots.insert(init.slot, FakeSlot { init: init.clone(), tokens, over: false });
+        }
+        let mut picks = vec![Vec::new(); plan.picks.len()];
+        for step in 0..plan.steps {
+            self.forward(plan, step);
+            for (pick, tokens) in plan.picks.iter().zip(&mut picks) {
+                let slot = self.slots.get_mut(&pick.slot).unwrap();
+                if !slot.over {
+                    let token = next_token(Noise::new(slot.init.seed, slot.tokens.clone()));
+                    slot.tokens.extend(token.as_ref().map(|token| token.id));
+                    let selection = &slot.init.selection;
+                    let generated = slot.tokens.len() - slot.init.prompt.len();
+                    slot.over = token.as_ref().map_or(true, |token| selection.stops_at(token.id))
+                        || generated == selection.max_tokens as usize;
+                    tokens.push(token);
+                }
+            }
+        }
+        let score = |score: &Score| Ok(Token { id: score.target, ..Token::default() });
+        StepOutput { picks, scores: plan.scores.iter().map(score).collect() }
+    }
+
+    fn forward(&mut self, plan: &StepPlan, step: usize) {
+        let live = || plan.chunks.iter().filter(|chunk| !self.slots[&chunk.slot].over);
+        let place = |chunk: &Chunk, position: usize| {
+            (plan.blocks[chunk.blocks.clone()][position / BLOCK_SIZE], position % BLOCK_SIZE)
+        };
+        for chunk in live() {
+            let tokens = &self.slots[&chunk.slot].tokens;
+            for (position, row) in (chunk.position + step..).zip(chunk.rows.clone()) {
+                match plan.tokens[row].filter(|_| step == 0) {
+                    Some(token) => assert_eq!(token, tokens[position]),
+                    None => assert_eq!(position + 1, tokens.len()),
+                }
+                let hash = Noise::new(0, tokens[..=position].iter().copied()).context;
+                self.kv.insert(place(chunk, position), hash);
+            }
+        }
+        for chunk in live() {
+            let mut noise = Noise::new(0, []);
+            for position in 0..chunk.position + step + chunk.rows.len() {
+                noise.advance(self.slots[&chunk.slot].tokens[position]);
+                assert_eq!(self.kv.get(&place(chunk, position)), Some(&noise.context));
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Results {
+    scored: HashMap<RequestId, Vec<u32>>,
+    tokens: HashMap<SampleId, Vec<u32>>,
+    finishes: HashMap<SampleId, Result<Finish, NonFinite>>,
+    finish_order: Vec<SampleId>,
+}
+
+impl Sink for Results {
+    fn prompt_token(&mut self, request: RequestId, token: Token) {
+        self.scored.entry(request).or_default().push(token.id);
+    }
+
+    fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
+        assert!(!self.finishes.contains_key(&sample), "a token after the finish");
+        self.tokens.entry(sample).or_default().push(token.id);
+        (token.id == STOP_STRING).then(|| "stop".into())
+    }
+
+    fn finish(&mut self, sample: SampleId, finish: Result<Finish, NonFinite>, _: usize) {
+        assert!(self.finishes.insert(sample, finish).is_none(), "a second finish");
+        self.finish_order.push(sample);
+    }
+}
+
+struct Rig {
+    config: SchedulerConfig,
+    scheduler: Scheduler,
+    fake: Fake,
+    plans: VecDeque<StepPlan>,
+    results: Results,
+    requests: Vec<(RequestId, Arc<ValidRequest>)>,
+    copies: usize,
+}
+
+impl Rig {
+    fn new(max_num_seqs: usize, max_num_batched_tokens: usize, capacity: Capacity) -> Self {
+        let config =
+            SchedulerConfig { max_num_seqs, max_num_batched_tokens, max_idle_blocks: 8, capacity };
+        let (fake, plans, results, requests) = Default::default();
+        Self {
+            config,
+            scheduler: Scheduler::new(config),
+            fake,
+            plans,
+            results,
+            requests,
+            copies: 0,
+        }
+    }
+
+    fn roomy(max_num_seqs: usize) -> Self {
+        Self::new(max_num_seqs, 64, Capacity { kv_blocks: 1000, max_in_flight: 1, decode_steps: 1 })
+    }
+
+    fn max_model_len(&self) -> usize {
+        self.config.capacity.kv_blocks * BLOCK_SIZE
+    }
+
+    fn add(&mut self, request: Request) -> RequestId {
+        let max_model_len = self.max_model_len();
+        let limits = Limits { vocab_size: VOCAB as usize, max_model_len, eos_token_ids: vec![EOS] };
+        let request = Arc::new(request.validate(&limits, 0).unwrap());
+        let id = RequestId { priority: request.priority, arrival: self.requests.len() as u64 };
+        self.scheduler.add(id, &request);
+        self.requests.push((id, request));
+        id
+    }
+
+    /// Plans as far ahead as allowed, then runs the oldest plan as late as possible.
+    fn step(&mut self) {
+        while let Some(plan) = self.scheduler.schedule() {
+            assert!(plan.tokens.len() <= self.config.max_num_batched_tokens);
+            assert!(plan.chunks.iter().all(|chunk| chunk.slot < self.config.max_num_seqs));
+            assert!(plan.blocks.iter().all(|&id| (id as usize) < self.config.capacity.kv_blocks));
+            self.copies += plan.copies.len();
+            self.plans.push_back(plan);
+        }
+        match self.plans.pop_front() {
+            Some(plan) => self.scheduler.update(self.fake.run(&plan), &mut self.results),
+            None => assert!(self.scheduler.is_idle(), "work is stuck"),
+        }
+    }
+
+    fn drain(&mut self) -> Stats {
+        for _ in 0..100_000 {
+            if self.scheduler.is_idle() {
+                return self.scheduler.stats();
+            }
+            self.step();
+        }
+        panic!("the work never ends");
+    }
+}
+
+/// What a sample gives when it runs alone.
+fn alone(request: &ValidRequest, index: u32) -> (Vec<u32>, Result<FinishReason, NonFinite>) {
+    let mut noise = Noise::new(request.sample_seed(index), request.prompt.iter().copied());
+    let mut tokens = Vec::new();
+    for _ in 0..request.selection.max_tokens {
+        let Ok(Token { id, .. }) = next_token(noise) else { return (tokens, Err(NonFinite)) };
+        tokens.push(id);
+        noise.advance(id);
+        if id == STOP_STRING || request.selection.stops_at(id) {
+            return (tokens, Ok(FinishReason::Stop));
+        }
+    }
+    (tokens, Ok(FinishReason::Length))
+}
+
+fn random_request(rng: &mut Rng, rig: &Rig) -> Request {
+    // Prompts are prefixes of a few texts, or earlier conversations, so that they share blocks.
+    let len = rng.usize(1..rig.max_model_len().min(70));
+    let mut text = Rng::with_seed(rng.u64(..3));
+    let mut token_ids: Vec<u32> = (0..len).map(|_| text.u32(..VOCAB as u32)).collect();
+    if let Some((_, earlier)) = rng.choice(&rig.requests).filter(|_| rng.bool()) {
+        token_ids = [&earlier.prompt[..], &alone(earlier, 0).0[..]].concat();
+        token_ids.truncate(rig.max_model_len().min(100) - 1);
+    }
+    let prompt_logprobs = (rng.u8(..4) == 0).then_some(0);
+    let params = SamplingParams {
+        n: rng.u32(1..7),
+        seed: Some(rng.u64(..50)),
+        max_tokens: Some(rng.u32(u32::from(prompt_logprobs.is_none())..40)),
+        ignore_eos: rng.bool(),
+        prompt_logprobs,
+        ..SamplingParams::default()
+    };
+    let cache_salt = (rng.u8(..8) == 0).then(|| "salt".into());
+    Request { token_ids, params, priority: rng.i64(-1..2), cache_salt }
+}
+
+#[test]
+fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_tokens() {
+    let (mut preemptions, mut hits, mut copies, mut aborts, mut failures) = (0, 0, 0, 0, 0);
+    for seed in 0..600 {
+        let rng = &mut Rng::with_seed(seed);
+        let capacity = Capacity {
+            kv_blocks: rng.usize(1..20),
+            max_in_flight: rng.usize(1..4),
+            decode_steps: [1, 1, 3, 8, 20][rng.usize(..5)],
+        };
+        let mut rig = Rig::new(rng.usize(1..10), rng.usize(1..50), capacity);
+        let mut aborted = HashSet::new();
+        for _ in 0..120 {
+            match rng.u8(..40) {
+                0..5 => _ = rig.add(random_request(rng, &rig)),
+                5 => rig.scheduler.reset_prefix_cache(),
+                6 if !rig.requests.is_empty() => {
+                    let id = rng.choice(&rig.requests).unwrap().0;
+                    aborted.insert(id);
+                    rig.scheduler.abort(id, &mut rig.results);
+                }
+                _ => rig.step(),
+            }
+        }
+        let stats = rig.drain();
+        assert_eq!(stats.kv_blocks_held, 0, "seed {seed}");
+        assert!(!rig.scheduler.awaits_output());
+
+        for (id, request) in &rig.requests {
+            let expected: Vec<_> = (0..request.n).map(|index| alone(request, index)).collect();
+            for (index, (tokens, reason)) in (0..).zip(&expected) {
+                let sample = SampleId { request: *id, index };
+                let got = rig.results.tokens.remove(&sample).unwrap_or_default();
+                match rig.results.finishes[&sample].clone().map(|finish| finish.reason) {
+                    Ok(FinishReason::Abort) => {
+                        assert!(aborted.contains(id) && tokens.starts_with(&got), "seed {seed}");
+                        aborts += 1;
+                    }
+                    Err(NonFinite) => {
+                        assert!(expected.iter().any(|(_, reason)| reason.is_err()), "seed {seed}");
+                        failures += 1;
+                    }
+                    finish => {
+                        assert_eq!((&got, &finish), (tokens, reason), "seed {seed}");
+                        if index == 0 && request.prompt_logprobs.is_some() {
+                            let scored = rig.results.scored.remove(id).unwrap_or_default();
+                            assert_eq!(scored, request.prompt[1..], "seed {seed}");
+                        }
+                    }
+                }
+            }
+        }
+        preemptions += stats.preemptions;
+        hits += stats.prefix_cache_hits;
+        copies += rig.copies;
+    }
+    assert!(preemptions > 100 && hits > 100 && copies > 100 && aborts > 100 && failures > 100);
+}
+
+fn group(prompt_len: usize, n: u32, max_tokens: u32) -> Request {
+    let params = SamplingParams { n, max_tokens: Some(max_tokens), ..SamplingParams::default() };
+    Request::new(vec![5; prompt_len], params)
+}
+
+fn single(prompt_len: usize, max_tokens: u32) -> Request {
+    group(prompt_len, 1, max_tokens)
+}
+
+#[test]
+fn a_group_larger_than_the_batch_shares_one_prefill() {
+    for prompt_len in [1, 15, 16, 17, 18, 100] {
+        let mut rig = Rig::roomy(32);
+        let mut request = group(prompt_len, 256, 0);
+        request.params.prompt_logprobs = Some(0);
+        rig.add(request);
+        let stats = rig.drain();
+        assert_eq!(stats.computed_tokens as usize, prompt_len - 1 + 256);
+        assert!(stats.steps <= 256 / 32 + 2, "{} steps", stats.steps);
+    }
+}
+
+#[test]
+fn equal_requests_that_arrive_together_share_one_prefill() {
+    let mut rig = Rig::roomy(8);
+    (0..8).for_each(|_| _ = rig.add(single(40, 1)));
+    assert_eq!(rig.drain().computed_tokens, 39 + 8);
+}
+
+#[test]
+fn another_salt_or_a_reset_finds_nothing_cached() {
+    let mut rig = Rig::roomy(8);
+    rig.add(single(40, 1));
+    rig.add(Request { cache_salt: Some("other".into()), ..single(40, 1) });
+    rig.drain();
+    rig.scheduler.reset_prefix_cache();
+    rig.add(single(40, 1));
+    assert_eq!(rig.drain().prefix_cache_hits, 0);
+}
+
+#[test]
+fn generated_tokens_are_cached_for_the_next_turn() {
+    let mut rig = Rig::roomy(8);
+    let id = rig.add(single(15, 2));
+    rig.drain();
+    let answer = rig.results.tokens[&SampleId { request: id, index: 0 }].clone();
+    assert_eq!(answer.len(), 2);
+    rig.add(Request { token_ids: [vec![5; 15], answer, vec![9]].concat(), ..single(1, 1) });
+    assert_eq!(rig.drain().prefix_cache_hits, 16);
+}
+
+#[test]
+fn lower_priority_values_run_first() {
+    let mut rig = Rig::roomy(1);
+    let ids = [1, -1, 0].map(|priority| rig.add(Request { priority, ..single(3, 1) }));
+    rig.drain();
+    let order: Vec<_> = rig.results.finish_order.iter().map(|sample| sample.request).collect();
+    assert_eq!(order, [ids[1], ids[2], ids[0]]);
+}

@@ -1,0 +1,13 @@
+//! Text for a model folder: its tokenizer, its chat template, and the streamed text of a completion.
+
+mod chat;
+mod config;
+mod error;
+mod piece;
+mod stream;
+mod tokenizer;
+
+pub use chat::ChatOptions;
+pub use error::TextError;
+pub use stream::{TextOptions, TextStream};
+pub use tokenizer::Tokenizer;

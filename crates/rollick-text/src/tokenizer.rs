@@ -1,0 +1,134 @@
+use std::fmt;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::TextError;
+use crate::chat::{Chat, ChatOptions};
+use crate::config::{Config, read_if_present};
+use crate::piece::{Spelling, Utf8Joiner};
+
+/// The tokenizer and chat templates of a model folder.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    spelling: Spelling,
+    chat: Chat,
+}
+
+impl Tokenizer {
+    /// None when the folder has no tokenizer.json. Special tokens and chat templates come from
+    /// tokenizer_config.json, special_tokens_map.json and chat_template.jinja, where present.
+    /// A template that does not compile is an error of [`Self::render_chat`], not of this.
+    pub fn load(dir: &Path) -> Result<Option<Tokenizer>, TextError> {
+        let path = dir.join("tokenizer.json");
+        let Some(json) = read_if_present(&path)? else { return Ok(None) };
+        let config = Config::load(dir)?;
+        let inner = build(&json, &config).map_err(|error| TextError::load(&path, error))?;
+        let spelling =
+            Spelling::of(inner.get_decoder()).map_err(|error| TextError::load(&path, error))?;
+        Ok(Some(Self { inner, spelling, chat: Chat::new(config) }))
+    }
+
+    /// Never truncates or pads, whatever tokenizer.json says.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TextError> {
+        match self.inner.encode_fast(text, add_special_tokens) {
+            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+            Err(error) => Err(TextError::Encode(error.to_string())),
+        }
+    }
+
+    /// Unknown ids decode to nothing, and bytes that are not UTF-8 to U+FFFD.
+    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String, TextError> {
+        let mut decoder = self.decoder(&[], skip_special_tokens);
+        let mut text = String::new();
+        for &id in ids {
+            decoder.push(self, id, &mut text)?;
+        }
+        decoder.finish(&mut text);
+        Ok(text)
+    }
+
+    /// The prompt that transformers' `apply_chat_template` gives. Tools or kwargs that the
+    /// template never reads are an error.
+    pub fn render_chat(
+        &self,
+        messages: &[Value],
+        options: &ChatOptions,
+    ) -> Result<String, TextError> {
+        self.chat.render(messages, options)
+    }
+
+    /// Adds no special tokens: the template writes those that it wants, BOS included.
+    pub fn encode_chat(
+        &self,
+        messages: &[Value],
+        options: &ChatOptions,
+    ) -> Result<Vec<u32>, TextError> {
+        self.encode(&self.render_chat(messages, options)?, false)
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.chat.has_template()
+    }
+
+    /// A decoder for the tokens that follow `prompt`.
+    pub(crate) fn decoder(&self, prompt: &[u32], skip_special_tokens: bool) -> Decoder {
+        let mid_text = prompt.iter().rev().any(|&id| self.token(id, skip_special_tokens).is_some());
+        Decoder { skip_special_tokens, mid_text, joiner: self.spelling.joiner() }
+    }
+
+    /// None for an id that adds nothing to the text.
+    fn token(&self, id: u32, skip_special_tokens: bool) -> Option<String> {
+        let added = self.inner.get_added_vocabulary();
+        let token = self.inner.id_to_token(id)?;
+        (!skip_special_tokens || !added.is_special_token(&token)).then_some(token)
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").finish_non_exhaustive()
+    }
+}
+
+fn build(json: &str, config: &Config) -> tokenizers::Result<tokenizers::Tokenizer> {
+    let mut tokenizer: tokenizers::Tokenizer = json.parse()?;
+    tokenizer.with_padding(None).with_truncation(None)?;
+
+    // The config may declare tokens that tokenizer.json lacks, or holds as ordinary ones.
+    let is_named = |text: &str| config.named_tokens.values().any(|token| token.content == text);
+    let declared =
+        config.added_tokens.iter().map(|t| t.to_added(t.special || is_named(&t.content)));
+    tokenizer.add_tokens(declared)?;
+    let added = tokenizer.get_added_vocabulary().get_vocab();
+    let missing: Vec<_> = (config.named_tokens.values().chain(&config.extra_tokens))
+        .filter(|token| !added.contains_key(&token.content))
+        .map(|token| token.to_added(true))
+        .collect();
+    tokenizer.add_tokens(missing)?;
+    Ok(tokenizer)
+}
+
+/// Turns ids into text one at a time, in constant space. One-shot and streamed decoding both use
+/// it, so they cannot disagree.
+pub(crate) struct Decoder {
+    skip_special_tokens: bool,
+    mid_text: bool,
+    joiner: Utf8Joiner,
+}
+
+impl Decoder {
+    /// Appends the whole characters that `id` completes.
+    pub fn push(&mut self, from: &Tokenizer, id: u32, text: &mut String) -> Result<(), TextError> {
+        let Some(token) = from.token(id, self.skip_special_tokens) else { return Ok(()) };
+        let bytes = (from.spelling.bytes(token, self.mid_text))
+            .map_err(|error| TextError::Decode { id, reason: error.to_string() })?;
+        self.mid_text = true;
+        self.joiner.push(&bytes, text);
+        Ok(())
+    }
+
+    pub fn finish(self, text: &mut String) {
+        self.joiner.finish(text);
+    }
+}

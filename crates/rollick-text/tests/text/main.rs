@@ -1,0 +1,4 @@
+mod chat;
+mod folder;
+mod loading;
+mod streaming;

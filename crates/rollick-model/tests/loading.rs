@@ -1,0 +1,108 @@
+//! What loading accepts, and what it says when it refuses.
+
+use std::fs;
+use std::path::Path;
+
+use rollick_model::testing::TinyModel;
+use rollick_model::{DType, Model, ModelConfig, ModelError};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+fn tiny(overrides: Value) -> (TempDir, TinyModel) {
+    let dir = TempDir::new().unwrap();
+    let model = TinyModel::create(dir.path(), DType::Bf16, 0, overrides);
+    (dir, model)
+}
+
+fn fingerprint(dir: &Path) -> Result<String, ModelError> {
+    Ok(Model::open(dir)?.weights()?.fingerprint)
+}
+
+#[track_caller]
+fn assert_refused(dir: &Path, cause: &str) {
+    let message = fingerprint(dir).unwrap_err().to_string();
+    assert!(message.contains(cause), "{message}");
+}
+
+#[test]
+fn an_unsupported_config_is_refused_by_name() {
+    for (key, value, cause) in [
+        ("model_type", json!("gpt2"), "gpt2"),
+        ("architectures", json!(["LlamaForSequenceClassification"]), "SequenceClassification"),
+        ("quantization_config", json!({"quant_method": "awq"}), "awq"),
+        ("hidden_act", json!("gelu"), "gelu"),
+        ("rope_scaling", json!({"type": "longrope"}), "longrope"),
+        ("rope_parameters", json!({"rope_type": "dynamic", "factor": 2}), "dynamic"),
+        ("rope_parameters", json!({"rope_type": "llama3", "factor": 2}), "low_freq_factor"),
+        ("rope_parameters", json!({"full_attention": {}}), "each layer type"),
+        ("rope_theta", json!(-1), "not finite"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("num_key_value_heads", json!(4), "num_key_value_heads"),
+        ("num_attention_heads", json!(0), "num_attention_heads"),
+        ("num_hidden_layers", json!(1u64 << 40), "num_hidden_layers"),
+        ("hidden_size", json!("48"), "hidden_size"),
+        ("head_dim", json!(15), "head_dim"),
+        ("vocab_size", json!(212), "model.embed_tokens.weight has shape [211, 48]"),
+        ("num_hidden_layers", json!(1), "model.layers.1."),
+        ("attention_bias", json!(true), "q_proj.bias is missing"),
+    ] {
+        let (dir, mut model) = tiny(json!({}));
+        model.config[key] = value;
+        model.save(dir.path());
+        assert_refused(dir.path(), cause);
+    }
+}
+
+#[test]
+fn a_broken_folder_is_refused_with_the_cause() {
+    let (dir, _) = tiny(json!({}));
+    let (dir, weights) = (dir.path(), dir.path().join("model.safetensors"));
+    let bytes = fs::read(&weights).unwrap();
+    fs::write(&weights, &bytes[..bytes.len() - 1]).unwrap();
+    assert_refused(dir, "truncated");
+    fs::write(&weights, "version https://git-lfs.github.com/spec/v1\n").unwrap();
+    assert_refused(dir, "git lfs pull");
+    fs::remove_file(&weights).unwrap();
+    assert_refused(dir, "no model.safetensors");
+    let index = dir.join("model.safetensors.index.json");
+    fs::write(&index, r#"{"weight_map": {"a": "part-2.safetensors"}}"#).unwrap();
+    assert_refused(dir, "part-2.safetensors");
+    fs::write(&index, r#"{"weight_map": {"a": "../other.safetensors"}}"#).unwrap();
+    assert_refused(dir, "outside the folder");
+    fs::rename(dir.join("config.json"), dir.join("adapter_config.json")).unwrap();
+    assert_refused(dir, "PEFT adapter");
+}
+
+#[test]
+fn generation_config_gives_the_eos_ids_and_nothing_else() {
+    let (dir, _) = tiny(json!({}));
+    let mut expected = ModelConfig::load(dir.path()).unwrap();
+    assert_eq!(expected.eos_token_ids, [2]);
+    let text = "\u{feff}{\"eos_token_id\": [7, 9], \"top_k\": 1, \"temperature\": 0.1}\r\n";
+    fs::write(dir.path().join("generation_config.json"), text).unwrap();
+    expected.eos_token_ids = vec![7, 9];
+    assert_eq!(ModelConfig::load(dir.path()).unwrap(), expected);
+}
+
+#[test]
+fn the_fingerprint_follows_what_changes_the_logits() {
+    let (dir, mut model) = tiny(json!({"tie_word_embeddings": true}));
+    let mut after = |edit: fn(&mut TinyModel)| {
+        edit(&mut model);
+        model.save(dir.path());
+        fingerprint(dir.path()).unwrap()
+    };
+    let first = after(|_| ());
+    let copy_head = |model: &mut TinyModel| {
+        let table = model.tensors["model.embed_tokens.weight"].clone();
+        model.tensors.insert("lm_head.weight".into(), table);
+    };
+    assert_eq!(after(copy_head), first);
+    assert_eq!(after(|model| _ = model.tensors.remove("model.embed_tokens.weight")), first);
+    assert_eq!(after(|model| model.config["torch_dtype"] = json!("float32")), first);
+    let other_rope = after(|model| model.config["rope_theta"] = json!(500));
+    assert_ne!(other_rope, first);
+    let nudge =
+        |model: &mut TinyModel| model.tensors.get_mut("model.norm.weight").unwrap().1[0] += 0.1;
+    assert_ne!(after(nudge), other_rope);
+}

@@ -15,6 +15,9 @@ pub trait Executor {
     /// Names the arithmetic. Executors with the same name give the same bits.
     fn numerics(&self) -> &'static str;
 
+    /// The hardware in use, in words.
+    fn describe(&self) -> String;
+
     /// Starts a plan. At most [`Capacity::max_in_flight`] are uncollected at a time.
     fn submit(&mut self, plan: &StepPlan) -> Result<(), ExecutorError>;
 

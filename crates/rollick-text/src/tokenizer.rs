@@ -13,6 +13,7 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     spelling: Spelling,
     chat: Chat,
+    eos_token_id: Option<u32>,
 }
 
 impl Tokenizer {
@@ -26,7 +27,13 @@ impl Tokenizer {
         let inner = build(&json, &config).map_err(|error| TextError::load(&path, error))?;
         let spelling =
             Spelling::of(inner.get_decoder()).map_err(|error| TextError::load(&path, error))?;
-        Ok(Some(Self { inner, spelling, chat: Chat::new(config) }))
+        let eos = config.named_tokens.get("eos_token");
+        let eos_token_id = eos.and_then(|token| inner.token_to_id(&token.content));
+        Ok(Some(Self { inner, spelling, chat: Chat::new(config), eos_token_id }))
+    }
+
+    pub fn eos_token_id(&self) -> Option<u32> {
+        self.eos_token_id
     }
 
     /// Never truncates or pads, whatever tokenizer.json says.

@@ -1,0 +1,83 @@
+//! What this machine can do at best, for the benchmark to compare with.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use crate::memory::{CpuError, Grid};
+use crate::pool::{Pool, share};
+use crate::simd::{Isa, LANES, Lanes, Simd, vectorized, with_simd};
+
+/// Far larger than the caches.
+const BUFFER_BYTES: usize = 512 << 20;
+const ROUNDS: usize = 12;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ceilings {
+    /// f32 operations a second, from registers. A multiply-add is two.
+    pub flops: f64,
+    /// Bytes read from memory a second.
+    pub bandwidth: f64,
+}
+
+/// The best of several rounds, on all threads.
+pub fn measure_ceilings(isa: Isa, threads: Option<usize>) -> Result<Ceilings, CpuError> {
+    const STEPS: usize = 8_000_000;
+    let mut pool = Pool::new(threads)?;
+    let threads = pool.threads();
+    let mut buffer: Grid = Grid::new("the bandwidth test", 1, BUFFER_BYTES / size_of::<Lanes>())?;
+    buffer.all_mut().fill([1.0; LANES]);
+    let buffer = buffer.all();
+    let mut best_time = |task: &(dyn Fn(usize) + Sync)| {
+        let round = |_| {
+            let start = Instant::now();
+            pool.run(threads, |index, _| task(index));
+            start.elapsed().as_secs_f64()
+        };
+        (0..ROUNDS).map(round).fold(f64::INFINITY, f64::min)
+    };
+    let compute = best_time(&|_| with_simd!(isa, |s| multiply_add(s, STEPS)));
+    let part = |index| &buffer[share(buffer.len(), threads, index)];
+    // Which number of streams reads fastest depends on the machine.
+    let reading = [1, 2, 4, 8]
+        .map(|streams| best_time(&|index| with_simd!(isa, |s| read(s, part(index), streams))));
+    Ok(Ceilings {
+        flops: (threads * STEPS * CHAINS * LANES * 2) as f64 / compute,
+        bandwidth: BUFFER_BYTES as f64 / reading.into_iter().fold(f64::INFINITY, f64::min),
+    })
+}
+
+/// Enough independent chains to hide the latency of a multiply-add.
+const CHAINS: usize = 6;
+
+fn multiply_add<S: Simd>(s: S, steps: usize) {
+    vectorized!(s, {
+        let half = s.splat(black_box(0.5));
+        let mut chains = black_box([half; CHAINS]);
+        for _ in 0..steps {
+            for chain in &mut chains {
+                *chain = s.mul_add(*chain, half, half);
+            }
+        }
+        let mut total = half;
+        for chain in chains {
+            total = s.add(total, chain);
+        }
+        black_box(total);
+    });
+}
+
+fn read<S: Simd>(s: S, buffer: &[Lanes], streams: usize) {
+    const AHEAD: usize = 32;
+    let len = buffer.len() / streams;
+    vectorized!(s, {
+        let mut best = s.splat(0.0);
+        for index in 0..len {
+            for stream in 0..streams {
+                let vector = &buffer[stream * len + index];
+                s.prefetch(std::ptr::from_ref(vector).wrapping_add(AHEAD).cast());
+                best = s.max(best, s.load(vector));
+            }
+        }
+        black_box(best);
+    });
+}

@@ -1,0 +1,26 @@
+//! The CPU back end.
+//!
+//! Every output is one fixed chain of operations: threads and tiles split outputs, never a
+//! reduction. That is why the bits do not depend on the batch, the thread count or the instruction
+//! set. A change to any chain needs a new [`NUMERICS`].
+
+mod attention;
+mod ceilings;
+mod executor;
+mod kv;
+mod matrix;
+mod memory;
+mod pool;
+mod rowwise;
+mod sampler;
+mod simd;
+mod step;
+mod tile;
+
+pub use ceilings::{Ceilings, measure_ceilings};
+pub use executor::{CpuConfig, executor};
+pub use memory::CpuError;
+pub use simd::Isa;
+
+/// Names this back end's arithmetic.
+pub const NUMERICS: &str = "cpu-1";

@@ -1,0 +1,168 @@
+//! The selector: logits in, a token and its logprobs out.
+//!
+//! Truncation only ever raises one floor under the logits, so ties at the boundary stay and nothing
+//! is sorted. The draw inverts the cumulative mass, in id order, with 64 random bits.
+
+mod cursor;
+mod mass;
+#[cfg(test)]
+mod tests;
+mod threshold;
+
+use rollick_core::{Logprob, LogprobsMode, NonFinite, Selection, Token};
+
+pub(crate) use self::cursor::Cursor;
+use self::mass::{ONE, Weights};
+use self::threshold::{Search, for_each_at_least};
+use crate::simd::math::max;
+use crate::simd::{LANES, Lanes, Simd, vectorized};
+
+/// A floor that only masked logits, which are negative infinity, fall under.
+const NO_FLOOR: f32 = f32::MIN;
+
+/// `softmax(logits * scale)` over the logits at or above `floor`.
+#[derive(Clone, Copy)]
+struct Distribution<'a> {
+    logits: &'a [Lanes],
+    max: f32,
+    scale: f32,
+    floor: f32,
+}
+
+impl<'a> Distribution<'a> {
+    fn whole(logits: &'a [Lanes], max: f32) -> Self {
+        Self { logits, max, scale: 1.0, floor: NO_FLOOR }
+    }
+
+    fn logit(&self, id: u32) -> f32 {
+        self.logits.as_flattened()[id as usize]
+    }
+}
+
+/// One thread's working memory.
+pub(crate) struct Sampler<S> {
+    s: S,
+    vocab_size: usize,
+    processed: Vec<Lanes>,
+    weights: Weights,
+    search: Search,
+}
+
+impl<S: Simd> Sampler<S> {
+    pub fn new(s: S, vocab_size: usize) -> Self {
+        let (processed, weights, search) = Default::default();
+        Self { s, vocab_size, processed, weights, search }
+    }
+
+    /// Picks the cursor's next token and advances it. `logits` may be padded with anything.
+    pub fn pick(&mut self, logits: &mut [Lanes], cursor: &mut Cursor) -> Result<Token, NonFinite> {
+        let token = self.select(logits, cursor, cursor.noise.draw())?;
+        cursor.advance(token.id);
+        Ok(token)
+    }
+
+    /// The raw logprob of `id`, by the same arithmetic as a pick's.
+    pub fn score(&mut self, logits: &mut [Lanes], id: u32, top: u32) -> Result<Token, NonFinite> {
+        let raw = self.check(logits)?;
+        self.weights.fill(self.s, &raw);
+        Ok(self.describe(&raw, self.weights.total(self.s, &raw), id, top))
+    }
+
+    fn select(
+        &mut self,
+        logits: &mut [Lanes],
+        cursor: &Cursor,
+        random: u64,
+    ) -> Result<Token, NonFinite> {
+        let (s, selection) = (self.s, &*cursor.selection);
+        let raw = self.check(logits)?;
+        let mut processed = std::mem::take(&mut self.processed);
+        let edited = cursor.edit(raw.logits, &mut processed);
+        let mut drawn = if edited {
+            Distribution::whole(&processed, vectorized!(s, max(s, &processed)))
+        } else {
+            raw
+        };
+
+        let greedy = selection.temperature == 0.0;
+        if !greedy {
+            drawn.scale = selection.temperature.recip().min(f32::MAX);
+        }
+        self.weights.fill(s, &drawn);
+        if !greedy {
+            self.truncate(&mut drawn, selection);
+        }
+        let total = self.weights.total(s, &drawn);
+        let id = if greedy {
+            let best = drawn.logits.as_flattened().iter().position(|&logit| logit == drawn.max);
+            best.expect("the maximum is there") as u32
+        } else {
+            self.weights.find(s, &drawn, ((u128::from(random) * u128::from(total)) >> 64) as u64)
+        };
+
+        let mut token = match selection.logprobs_mode {
+            LogprobsMode::Processed => self.describe(&drawn, total, id, selection.top_logprobs),
+            LogprobsMode::Raw => {
+                if edited || drawn.scale != 1.0 {
+                    self.weights.fill(s, &raw);
+                }
+                self.describe(&raw, self.weights.total(s, &raw), id, selection.top_logprobs)
+            }
+        };
+        if selection.return_mask {
+            for_each_at_least(s, drawn.logits, drawn.floor, |id| token.mask.push(id as u32));
+        }
+        self.processed = processed;
+        Ok(token)
+    }
+
+    /// Masks the padding, and refuses NaN and infinities.
+    fn check<'a>(&self, logits: &'a mut [Lanes]) -> Result<Distribution<'a>, NonFinite> {
+        let s = self.s;
+        let logits = &mut logits[..self.vocab_size.div_ceil(LANES)];
+        let (real, padding) = logits.as_flattened_mut().split_at_mut(self.vocab_size);
+        if !vectorized!(s, real.iter().fold(true, |finite, logit| finite & logit.is_finite())) {
+            return Err(NonFinite);
+        }
+        padding.fill(f32::NEG_INFINITY);
+        Ok(Distribution::whole(logits, vectorized!(s, max(s, logits))))
+    }
+
+    /// Top-k, then top-p of what is left, then min-p.
+    fn truncate(&mut self, drawn: &mut Distribution, selection: &Selection) {
+        let s = self.s;
+        if selection.top_k > 0 {
+            drawn.floor =
+                self.search.kth_largest(s, drawn.logits, selection.top_k as usize).max(NO_FLOOR);
+        }
+        if selection.top_p < 1.0 {
+            drawn.floor = self.search.nucleus(s, drawn, &self.weights, selection.top_p.into());
+        }
+        if selection.min_p > 0.0 {
+            let reach = libm::log(selection.min_p.into()) * f64::from(selection.temperature);
+            drawn.floor = drawn.floor.max((f64::from(drawn.max) + reach) as f32);
+        }
+    }
+
+    fn describe(&mut self, of: &Distribution, total: u64, id: u32, top: u32) -> Token {
+        let s = self.s;
+        let log_total = libm::log(total as f64 / ONE);
+        let logprob = |id| {
+            let scaled = (f64::from(of.logit(id)) - f64::from(of.max)) * f64::from(of.scale);
+            ((scaled - log_total) as f32).max(f32::MIN)
+        };
+        let (all, own) = (of.logits.as_flattened(), of.logit(id));
+        let rank =
+            vectorized!(s, all.iter().fold(0u32, |n, &x| n.wrapping_add(u32::from(x >= own))));
+        let mut best = Vec::new();
+        if top > 0 {
+            let count = self.vocab_size.min(top as usize);
+            let floor = self.search.kth_largest(s, of.logits, count).max(of.floor);
+            for_each_at_least(s, of.logits, floor, |id| best.push(id as u32));
+            best.sort_by(|&a, &b| of.logit(b).partial_cmp(&of.logit(a)).expect("no logit is NaN"));
+            best.truncate(count);
+        }
+        let top = best.iter().map(|&id| Logprob { id, logprob: logprob(id) }).collect();
+        Token { id, logprob: logprob(id), rank, top, mask: Vec::new() }
+    }
+}

@@ -1,0 +1,106 @@
+//! AVX2, FMA and F16C: sixteen lanes in two registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{LANES, Lanes, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+macro_rules! supported {
+    ($intrinsics:expr) => {
+        // SAFETY: an `Avx2` exists only on a CPU with these instructions, and none of those used
+        // here reads or writes through a pointer.
+        unsafe { $intrinsics }
+    };
+}
+
+macro_rules! halfwise {
+    ($($name:ident($($arg:ident),+) => $half:expr;)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: Self::V),+) -> Self::V {
+            supported!([{ $(let $arg = $arg[0];)+ $half }, { $(let $arg = $arg[1];)+ $half }])
+        }
+    )+};
+}
+
+impl Simd for Avx2 {
+    type V = [__m256; 2];
+    const NAME: &str = "AVX2";
+
+    #[inline(always)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // Never inlined, so that each kernel has the registers to itself.
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c,popcnt")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        supported!(enabled(kernel))
+    }
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> Self::V {
+        [supported!(_mm256_set1_ps(x)); 2]
+    }
+
+    #[inline(always)]
+    fn load(self, x: &Lanes) -> Self::V {
+        cast(*x)
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, x: &[u32; LANES / 2]) -> Self::V {
+        let words = cast(*x);
+        supported!([
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)),
+            _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(!0xffff))),
+        ])
+    }
+
+    #[inline(always)]
+    fn load_f16(self, x: &[u16; LANES]) -> Self::V {
+        let [low, high]: [__m128i; 2] = cast(*x);
+        supported!([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
+    }
+
+    #[inline(always)]
+    fn lanes(self, x: Self::V) -> Lanes {
+        cast(x)
+    }
+
+    halfwise! {
+        add(a, b) => _mm256_add_ps(a, b);
+        sub(a, b) => _mm256_sub_ps(a, b);
+        mul(a, b) => _mm256_mul_ps(a, b);
+        div(a, b) => _mm256_div_ps(a, b);
+        mul_add(a, b, c) => _mm256_fmadd_ps(a, b, c);
+        max(a, b) => _mm256_max_ps(a, b);
+        min(a, b) => _mm256_min_ps(a, b);
+        zero_if_less(a, b, x) => _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a, b), x);
+        low_bits_to_exponent(x) => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x)));
+    }
+
+    #[inline(always)]
+    fn at_least(self, a: Self::V, b: Self::V) -> u32 {
+        let low = supported!(_mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(a[0], b[0])));
+        let high = supported!(_mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(a[1], b[1])));
+        (low | high << 8) as u32
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        supported!(_mm_prefetch::<_MM_HINT_T0>(address.cast()));
+    }
+}

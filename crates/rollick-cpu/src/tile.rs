@@ -1,0 +1,71 @@
+//! The inner loop of every product, attention's included.
+
+use bytemuck::Pod;
+
+use crate::simd::{LANES, Lanes, Simd};
+
+/// One input's weights for sixteen outputs, as stored. A run of them is a panel.
+pub(crate) trait Packed: Pod + Send + Sync {
+    fn widen<S: Simd>(&self, s: S) -> S::V;
+}
+
+pub(crate) type Bf16Lanes = [u32; LANES / 2];
+pub(crate) type F16Lanes = [u16; LANES];
+
+impl Packed for Lanes {
+    #[inline(always)]
+    fn widen<S: Simd>(&self, s: S) -> S::V {
+        s.load(self)
+    }
+}
+
+impl Packed for Bf16Lanes {
+    #[inline(always)]
+    fn widen<S: Simd>(&self, s: S) -> S::V {
+        s.load_bf16(self)
+    }
+}
+
+impl Packed for F16Lanes {
+    #[inline(always)]
+    fn widen<S: Simd>(&self, s: S) -> S::V {
+        s.load_f16(self)
+    }
+}
+
+/// Memory to fetch while a tile computes: `stride` more bytes of each stream for each input.
+#[derive(Clone, Copy)]
+pub(crate) struct Ahead<const P: usize> {
+    pub streams: [*const u8; P],
+    pub stride: usize,
+}
+
+/// `sums[r][p] += rows[r][k] * panels[p][k]`, one fused step for each `k` in order.
+///
+/// `R` and `P` only choose how many of these chains run side by side.
+#[inline(always)]
+pub(crate) fn accumulate<S: Simd, W: Packed, const R: usize, const P: usize>(
+    s: S,
+    sums: &mut [[S::V; P]; R],
+    rows: [&[f32]; R],
+    panels: [&[W]; P],
+    ahead: Ahead<P>,
+) {
+    let depth = panels[0].len();
+    assert!(rows.iter().all(|row| row.len() >= depth) && panels.iter().all(|p| p.len() >= depth));
+    for k in 0..depth {
+        let mut weights = [s.splat(0.0); P];
+        for p in 0..P {
+            s.prefetch(ahead.streams[p].wrapping_add(k.wrapping_mul(ahead.stride)));
+            // SAFETY: `k < depth`, which no slice is shorter than.
+            weights[p] = unsafe { panels[p].get_unchecked(k) }.widen(s);
+        }
+        for r in 0..R {
+            // SAFETY: as above.
+            let input = s.splat(*unsafe { rows[r].get_unchecked(k) });
+            for p in 0..P {
+                sums[r][p] = s.mul_add(input, weights[p], sums[r][p]);
+            }
+        }
+    }
+}

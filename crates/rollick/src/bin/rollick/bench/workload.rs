@@ -1,0 +1,115 @@
+//! The benchmark's workloads, and the least time that each can take.
+
+use rollick::{Request, SamplingParams};
+use rollick_cpu::Ceilings;
+use rollick_model::ModelConfig;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Workload {
+    /// 8 prompts of 256 tokens, 8 samples each, 64 new tokens
+    Grpo,
+    /// 64 prompts of 32 tokens, 8 to 256 new tokens
+    Ragged,
+    /// One prompt of 16 tokens, 128 new tokens
+    Single,
+    /// One prompt of 1,024 tokens, 1 new token; counts prompt tokens
+    Prefill,
+}
+
+/// One request's sizes.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub prompt: usize,
+    pub n: usize,
+    pub new: usize,
+}
+
+/// What a step must compute and read.
+pub struct Costs {
+    pub config: ModelConfig,
+    pub weight_bytes: usize,
+}
+
+impl Workload {
+    pub fn shapes(self) -> Vec<Shape> {
+        let shape = |prompt, n, new| Shape { prompt, n, new };
+        match self {
+            Self::Grpo => vec![shape(256, 8, 64); 8],
+            Self::Ragged => [8, 16, 16, 32, 32, 64, 64, 256].map(|new| shape(32, 1, new)).repeat(8),
+            Self::Single => vec![shape(16, 1, 128)],
+            Self::Prefill => vec![shape(1024, 1, 1)],
+        }
+    }
+
+    pub fn counted_tokens(self) -> usize {
+        let count =
+            |shape: &Shape| if self == Self::Prefill { shape.prompt } else { shape.n * shape.new };
+        self.shapes().iter().map(count).sum()
+    }
+
+    /// The time of an ideal schedule: one step prefills each prompt once, and each later step
+    /// decodes all live rows. A step takes the longer of its arithmetic and its read of the weights.
+    pub fn least_seconds(self, costs: &Costs, ceilings: Ceilings) -> f64 {
+        let Costs { config, weight_bytes } = costs;
+        let row = |position: usize| {
+            let seen =
+                config.windows.iter().map(|window| window.unwrap_or(usize::MAX).min(position + 1));
+            config.layer_parameters() + 2 * config.q_size() * seen.sum::<usize>()
+        };
+        let head = config.vocab_size * config.hidden_size;
+        let shapes = self.shapes();
+        let step = |step: usize| {
+            let multiply_adds =
+                shapes.iter().filter(|shape| step < shape.new).map(|shape| match step {
+                    0 => (0..shape.prompt).map(row).sum::<usize>() + head,
+                    _ => shape.n * (row(shape.prompt + step - 1) + head),
+                });
+            let compute = 2.0 * multiply_adds.sum::<usize>() as f64 / ceilings.flops;
+            compute.max(*weight_bytes as f64 / ceilings.bandwidth)
+        };
+        (0..shapes.iter().map(|shape| shape.new).max().unwrap_or(0)).map(step).sum()
+    }
+}
+
+impl Shape {
+    /// A fresh random prompt, which no cache holds.
+    pub fn request(self, vocab_size: usize) -> Request {
+        let end = vocab_size.min(20_000) as u32;
+        let token_ids = (0..self.prompt).map(|_| fastrand::u32(end / 20..end)).collect();
+        let params = SamplingParams {
+            n: self.n as u32,
+            max_tokens: Some(self.new as u32),
+            top_p: 0.95,
+            ignore_eos: true,
+            logprobs: Some(0),
+            ..SamplingParams::default()
+        };
+        Request::new(token_ids, params)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limits_of_a_135m_model_are_those_worked_out_by_hand() {
+        let dir = tempfile::tempdir().unwrap();
+        let config = r#"{"model_type": "llama", "vocab_size": 49152, "hidden_size": 576,
+            "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
+            "num_key_value_heads": 3}"#;
+        std::fs::write(dir.path().join("config.json"), config).unwrap();
+        let costs =
+            Costs { config: ModelConfig::load(dir.path()).unwrap(), weight_bytes: 269_000_000 };
+        let ceilings = Ceilings { flops: 170e9, bandwidth: 26e9 };
+        let limit = |workload: Workload| {
+            (workload.counted_tokens() as f64 / workload.least_seconds(&costs, ceilings)).round()
+        };
+        // A prompt token is 212.3 MFLOP of products and 35.4 of attention; a lone step is 10.3 ms.
+        assert_eq!(
+            [Workload::Prefill, Workload::Single, Workload::Grpo].map(limit),
+            [686.0, 96.0, 430.0]
+        );
+    }
+}

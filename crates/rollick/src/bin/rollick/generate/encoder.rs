@@ -1,0 +1,114 @@
+//! Turns a prompt into tokens, and tells a row's faults from those of the flags or the model.
+
+use anyhow::{Context, Result, bail, ensure};
+use rollick::{ChatOptions, Engine, Request, TextError, Tokenizer};
+use serde_json::{Map, Value, json};
+
+use super::row::Content;
+use crate::lines::json_problem;
+use crate::rollout::Params;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Chat template")]
+pub struct TemplateFlags {
+    /// Take a text prompt as it is, without the chat template
+    #[arg(long)]
+    raw: bool,
+    /// More variables for the template, such as '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", value_parser = parse_kwargs)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+}
+
+fn parse_kwargs(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text)
+        .map_err(|error| format!("expected a JSON object; {}", json_problem(text, &error)))
+}
+
+/// A prompt's tokens, or what is wrong with that prompt alone.
+pub type Encoded = Result<Vec<u32>, String>;
+
+pub struct Encoder<'a> {
+    engine: &'a Engine,
+    flags: &'a TemplateFlags,
+    used_raw: bool,
+    used_template: bool,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(engine: &'a Engine, flags: &'a TemplateFlags) -> Self {
+        Self { engine, flags, used_raw: false, used_template: false }
+    }
+
+    /// The outer error is one that every such prompt would meet.
+    pub fn encode(&mut self, content: Content, tools: Option<Vec<Value>>) -> Result<Encoded> {
+        match content {
+            Content::Messages(messages) => self.encode_chat(&messages, tools),
+            Content::Text(text) if !self.flags.raw && text.trim().is_empty() => {
+                Ok(Err("the prompt is empty".into()))
+            }
+            Content::Text(text) if !self.flags.raw => {
+                self.encode_chat(&[json!({"role": "user", "content": text})], tools)
+            }
+            _ if tools.is_some() => {
+                Ok(Err("`tools` needs the chat template, which this prompt bypasses".into()))
+            }
+            Content::Text(text) => {
+                self.used_raw = true;
+                Ok(encode_raw(self.tokenizer()?, &text).map_err(|error| error.to_string()))
+            }
+            Content::TokenIds(ids) => Ok(Ok(ids)),
+        }
+    }
+
+    /// Call it after the last prompt.
+    pub fn check_flags_were_used(&self) -> Result<()> {
+        ensure!(self.used_raw || !self.flags.raw, "--raw has no effect: no prompt is a string");
+        ensure!(
+            self.used_template || self.flags.chat_template_kwargs.is_none(),
+            "--chat-template-kwargs has no effect: no prompt goes through the chat template"
+        );
+        Ok(())
+    }
+
+    fn encode_chat(&mut self, messages: &[Value], tools: Option<Vec<Value>>) -> Result<Encoded> {
+        self.used_template = true;
+        let kwargs = self.flags.chat_template_kwargs.clone().unwrap_or_default();
+        let options = ChatOptions { tools, kwargs, ..ChatOptions::default() };
+        match self.tokenizer()?.encode_chat(messages, &options) {
+            Err(TextError::NoChatTemplate) => {
+                bail!("the model has no chat template; give prompts as plain text, with --raw")
+            }
+            Err(ref error @ (TextError::Unread(ref name) | TextError::ReservedKwarg(ref name)))
+                if options.kwargs.contains_key(name) =>
+            {
+                bail!("--chat-template-kwargs: {error}")
+            }
+            encoded => Ok(encoded.map_err(|error| error.to_string())),
+        }
+    }
+
+    fn tokenizer(&self) -> Result<&Tokenizer> {
+        let missing = "the model has no tokenizer.json, so prompts must be rows of `token_ids`";
+        Ok(self.engine.tokenizer().context(missing)?)
+    }
+}
+
+/// Text that a template rendered elsewhere has its BOS already, and gets no second one.
+fn encode_raw(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>, TextError> {
+    let mut ids = tokenizer.encode(text, true)?;
+    if matches!(ids[..], [a, b, ..] if a == b)
+        && ids[1..].starts_with(&tokenizer.encode(text, false)?)
+    {
+        ids.remove(0);
+    }
+    Ok(ids)
+}
+
+/// How many tokens a sample of this prompt may have; or why the engine would refuse the prompt.
+pub fn token_limit(engine: &Engine, params: &Params, token_ids: &[u32]) -> Result<u32, String> {
+    match Request::new(token_ids.into(), params.with_seed(0)).validate(&engine.info().limits, 0) {
+        Ok(request) => Ok(request.selection.max_tokens),
+        Err(error) if error.param == "token_ids" => Err(format!("the prompt {}", error.problem)),
+        Err(error) => Err(error.to_string()),
+    }
+}

@@ -1,0 +1,137 @@
+//! A run from a prompt file to a rollout file.
+
+use std::ops::Range;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use rollick::{Engine, EngineInfo, Request, SamplingParams, derive_seed};
+
+use super::input::{Input, Prompt};
+use super::output::Output;
+use super::{Args, resume, row, sampling};
+use crate::console::{self, Progress, count};
+use crate::lines::Lines;
+use crate::rollout::{Origin, Params, Rollout, Run, Sample, VERSION};
+use crate::window;
+
+/// Everything that decides the bytes of the rollout file.
+pub struct Plan<'a> {
+    pub input: &'a Input,
+    pub params: &'a Params,
+    pub engine: &'a EngineInfo,
+    pub model: String,
+    pub seed: u64,
+}
+
+/// Consecutive samples of one prompt.
+pub type Group = (Rc<Prompt>, Range<u32>);
+
+pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
+    // What can fail without the model fails before the wait for it.
+    let params = args.sampling.params()?;
+    let lines = Lines::open(input, row::MAX_LINE_BYTES)?;
+    let existing = Output::existing(path, args.resume)?;
+    let earlier = existing.as_ref().map(resume::earlier_run).transpose()?.unwrap_or_default();
+    let spool = Output::scratch_file(path)?;
+
+    let engine = window::load(&args.model, args.engine.clone())?;
+    sampling::check(&params, &engine)?;
+    let input = Input::check(lines, spool, &engine, &params, args)?;
+    let plan = Plan {
+        input: &input,
+        params: &params,
+        engine: engine.info(),
+        // The same weights may have moved, and the file should not show it.
+        model: earlier.model.unwrap_or_else(|| args.model.clone()),
+        seed: args.sampling.seed.or(earlier.seed).unwrap_or_else(sampling::draw_seed),
+    };
+    let (output, done) = match existing {
+        Some(output) => {
+            let done = resume::prepare(&output, &plan)?;
+            tracing::info!("{} has {done} of {}", path.display(), count(plan.len(), "sample"));
+            (output, done)
+        }
+        None => (Output::create(path)?, 0),
+    };
+    write_rest(&engine, &plan, output, done)
+}
+
+fn write_rest(engine: &Engine, plan: &Plan, mut output: Output, done: u64) -> Result<()> {
+    let started = Instant::now();
+    let mut progress = Progress::bar("samples", done, plan.len());
+    let mut tokens = 0;
+    let jobs =
+        plan.groups(done)?.map(|group| group.map(|group| (group.clone(), plan.request(group))));
+    for job in window::in_order(engine, jobs) {
+        let ((prompt, samples), outcome) = job?;
+        let place = || format!("{}, line {}", plan.input.name, prompt.line);
+        let result = outcome.with_context(place)?;
+        for (completion, index) in result.completions.iter().zip(samples) {
+            let sample = Sample::new(&result, completion, plan.params).with_context(place)?;
+            let rollout = Rollout { origin: plan.origin(&prompt, index), sample };
+            output.append(&rollout.to_line().with_context(place)?)?;
+            tokens += completion.tokens.len() as u64;
+            progress.advance();
+        }
+    }
+    drop(progress);
+    let (written, path) = (count(plan.len() - done, "sample"), output.path.clone());
+    output.close()?;
+    let rate = console::rate(tokens, started.elapsed());
+    tracing::info!("wrote {written} to {}: {rate} on {}", path.display(), plan.engine.device);
+    Ok(())
+}
+
+impl Plan<'_> {
+    /// Lines in the finished file.
+    fn len(&self) -> u64 {
+        self.input.len * u64::from(self.params.n)
+    }
+
+    /// The samples after the first `done`, in the file's order. A group is at most one batch, so a
+    /// large `n` neither fills memory nor holds finished lines back.
+    pub fn groups(&self, done: u64) -> Result<impl Iterator<Item = Result<Group>>> {
+        let (n, batch) = (self.params.n, self.engine.max_num_seqs as u32);
+        let mut prompts = self.input.prompts()?;
+        for skipped in prompts.by_ref().take((done / u64::from(n)) as usize) {
+            skipped?;
+        }
+        let mut first = (done % u64::from(n)) as u32;
+        Ok(prompts.flat_map(move |prompt| match prompt.map(Rc::new) {
+            Ok(prompt) => (std::mem::take(&mut first)..n)
+                .step_by(batch as usize)
+                .map(|start| Ok((prompt.clone(), start..n.min(start + batch))))
+                .collect(),
+            Err(error) => vec![Err(error)],
+        }))
+    }
+
+    pub fn origin(&self, prompt: &Prompt, sample: u32) -> Origin {
+        Origin {
+            version: VERSION,
+            run: Run { seed: self.seed, digests: self.input.digests.clone() },
+            record: prompt.record,
+            sample,
+            seed: self.sample_seed(prompt, sample),
+            model: self.model.clone(),
+            fingerprint: self.engine.fingerprint.clone(),
+            numerics: self.engine.numerics.into(),
+            params: self.params.clone(),
+            token_limit: prompt.token_limit,
+            eos_token_ids: self.engine.limits.eos_token_ids.clone(),
+            metadata: prompt.metadata.clone(),
+            prompt_token_ids: prompt.token_ids.clone(),
+        }
+    }
+
+    fn request(&self, (prompt, samples): Group) -> Request {
+        let params = self.params.with_seed(self.sample_seed(&prompt, samples.start));
+        Request::new(prompt.token_ids.clone(), SamplingParams { n: samples.len() as u32, ..params })
+    }
+
+    fn sample_seed(&self, prompt: &Prompt, sample: u32) -> u64 {
+        derive_seed(self.seed, prompt.record) + u64::from(sample)
+    }
+}

@@ -1,0 +1,98 @@
+//! The rollout file of a run: never overwritten, held by one run at a time, and unbuffered.
+
+use std::fs::{File, TryLockError};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Seek, Write};
+use std::iter;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::rollout::MAX_LINE_BYTES;
+
+pub struct Output {
+    pub path: PathBuf,
+    file: File,
+}
+
+impl Output {
+    /// The file that `--resume` is to finish, if there is one. It changes and creates nothing.
+    pub fn existing(path: &Path, resume: bool) -> Result<Option<Self>> {
+        let name = path.display();
+        ensure!(path != "-", "--output must be a file, so that the run can be resumed");
+        match path.metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            found => {
+                let found = found.with_context(|| format!("cannot open {name}"))?;
+                ensure!(found.is_file(), "--output must be a file, and {name} is not one");
+            }
+        }
+        ensure!(
+            resume,
+            "{name} exists and is never overwritten; pass --resume to finish its run, or choose \
+             another --output"
+        );
+        let file = File::options().read(true).append(true).open(path);
+        Self::lock(path, file.with_context(|| format!("cannot open {name}"))?).map(Some)
+    }
+
+    pub fn create(path: &Path) -> Result<Self> {
+        let file = File::options().append(true).create_new(true).open(path);
+        Self::lock(path, file.with_context(|| format!("cannot create {}", path.display()))?)
+    }
+
+    fn lock(path: &Path, file: File) -> Result<Self> {
+        let name = path.display();
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => bail!("another run is writing {name}"),
+            // Some cluster file systems have no locks, and a run must still work there.
+            Err(TryLockError::Error(error)) => {
+                tracing::warn!("cannot lock {name} ({error}), so let no other run write it");
+            }
+        }
+        Ok(Self { path: path.into(), file })
+    }
+
+    /// A nameless file beside `path`. The system's temporary folder may be in memory.
+    pub fn scratch_file(path: &Path) -> Result<File> {
+        let dir = path.parent().filter(|&dir| dir != "").unwrap_or(Path::new("."));
+        ensure!(
+            dir.is_dir(),
+            "cannot create {}: there is no folder {}",
+            path.display(),
+            dir.display()
+        );
+        tempfile::tempfile_in(dir).with_context(|| format!("cannot write in {}", dir.display()))
+    }
+
+    /// The lines so far, from the first. Each has its newline, unless it was cut.
+    pub fn lines(&self) -> Result<impl Iterator<Item = Result<Vec<u8>>>> {
+        let failed = || format!("cannot read {}", self.path.display());
+        (&self.file).rewind().with_context(failed)?;
+        let mut reader = BufReader::new(&self.file);
+        Ok(iter::from_fn(move || {
+            let mut line = Vec::new();
+            let read = reader.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line);
+            read.map(|len| (len > 0).then_some(line)).with_context(failed).transpose()
+        }))
+    }
+
+    /// Drops an unfinished line.
+    pub fn truncate(&self, len: u64) -> Result<()> {
+        self.file.set_len(len).with_context(|| self.write_failed())
+    }
+
+    /// One write, so that a kill loses no line that is finished.
+    pub fn append(&mut self, line: &[u8]) -> Result<()> {
+        self.file.write_all(line).with_context(|| self.write_failed())
+    }
+
+    /// A network file system may report a full disk only now.
+    pub fn close(self) -> Result<()> {
+        self.file.sync_all().with_context(|| self.write_failed())
+    }
+
+    fn write_failed(&self) -> String {
+        format!("cannot write {} (--resume goes on from its last whole line)", self.path.display())
+    }
+}

@@ -1,0 +1,138 @@
+//! Proves that a file is the start of what this run would write, before a byte of it changes.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
+
+use super::file_run::Plan;
+use super::output::Output;
+use super::sampling::flag;
+use crate::rollout::{self, Origin, Params, Rollout};
+
+/// What a resumed run takes from its file. A first line that was cut may not say.
+#[derive(Default)]
+pub struct EarlierRun {
+    pub seed: Option<u64>,
+    pub model: Option<String>,
+}
+
+pub fn earlier_run(output: &Output) -> Result<EarlierRun> {
+    let first = output.lines()?.next().transpose()?.unwrap_or_default();
+    if first.ends_with(b"\n") {
+        let origin = Rollout::parse(&first).with_context(|| refusal(output, 1))?.origin;
+        return Ok(EarlierRun { seed: Some(origin.run.seed), model: Some(origin.model) });
+    }
+    let seed = first.strip_prefix(rollout::opening().as_bytes()).and_then(|rest| {
+        let digits = &rest[..rest.iter().position(|&byte| byte == b'"')?];
+        str::from_utf8(digits).ok()?.parse().ok()
+    });
+    Ok(EarlierRun { seed, model: None })
+}
+
+/// Checks every line, drops an unfinished one, and returns how many samples are done.
+pub fn prepare(output: &Output, plan: &Plan) -> Result<u64> {
+    let mut planned = plan.groups(0)?.flat_map(|group| match group {
+        Ok((prompt, samples)) => samples.map(|sample| Ok(plan.origin(&prompt, sample))).collect(),
+        Err(error) => vec![Err(error)],
+    });
+    let (mut done, mut whole_bytes, mut cut) = (0, 0, false);
+    for line in output.lines()? {
+        let (line, expected) = (line?, planned.next().transpose()?);
+        ensure!(!cut, "{}: it is too long to be a rollout", refusal(output, done + 1));
+        check_line(&line, expected.as_ref(), plan).with_context(|| refusal(output, done + 1))?;
+        cut = !line.ends_with(b"\n");
+        if !cut {
+            done += 1;
+            whole_bytes += line.len() as u64;
+        }
+    }
+    if cut {
+        output.truncate(whole_bytes)?;
+    }
+    Ok(done)
+}
+
+fn refusal(output: &Output, line: u64) -> String {
+    format!("cannot resume {}, line {line}", output.path.display())
+}
+
+fn check_line(line: &[u8], expected: Option<&Origin>, plan: &Plan) -> Result<()> {
+    let stored = match Rollout::parse(line) {
+        Ok(stored) => stored.origin,
+        Err(error) if line.ends_with(b"\n") => return Err(error),
+        Err(_) => return check_cut_line(line, expected),
+    };
+    check_run(&stored, plan)?;
+    let (record, sample) = (stored.record, stored.sample);
+    let cause = "--shard changed, or lines were added, removed or moved";
+    match expected {
+        Some(next) if (next.record, next.sample) == (record, sample) => Ok(()),
+        Some(next) => bail!(
+            "it is sample {sample} of record {record}, not sample {} of record {}: {cause}",
+            next.sample,
+            next.record
+        ),
+        None => bail!("it is past the end of this run: {cause}"),
+    }
+}
+
+fn check_cut_line(line: &[u8], expected: Option<&Origin>) -> Result<()> {
+    // After a power cut, a file may end in zeros where its last blocks were never written.
+    let line = &line[..line.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
+    let opening = rollout::opening();
+    // Cut within the seed, it holds nothing that could tell one run from another.
+    let is_anyones = (line.strip_prefix(opening.as_bytes()))
+        .is_some_and(|rest| rest.iter().all(u8::is_ascii_digit));
+    let start = expected.context("it is past the end of this run")?.line_start()?;
+    ensure!(
+        is_anyones || start.starts_with(line) || line.starts_with(&start),
+        "it is unfinished, and not the start of a line of this run; give the same model, input and \
+         flags as before, or choose another --output"
+    );
+    Ok(())
+}
+
+/// In an order in which no change is named for what an earlier one caused.
+fn check_run(stored: &Origin, plan: &Plan) -> Result<()> {
+    let (engine, old, new) = (plan.engine, &stored.run.digests, &plan.input.digests);
+    let (was, now) = (&stored.fingerprint, &engine.fingerprint);
+    ensure!(was == now, "the weights changed: their fingerprint was {was} and is now {now}");
+    let (was, now) = (&stored.numerics, engine.numerics);
+    ensure!(
+        was == now,
+        "the numerics changed from {was} to {now}; use the same release and device as before"
+    );
+    let (was, now) = (&stored.eos_token_ids, &engine.limits.eos_token_ids);
+    ensure!(was == now, "the model's EOS ids changed from {was:?} to {now:?}");
+    ensure!(old.input == new.input, "the input changed: {} has other rows", plan.input.name);
+    let (was, now) = (stored.run.seed, plan.seed);
+    ensure!(was == now, "the flags changed: --seed was {was} and is now {now}");
+    ensure!(
+        stored.params == *plan.params,
+        "the flags changed: {}",
+        changed_flags(&stored.params, plan.params)?
+    );
+    ensure!(
+        old.prompts == new.prompts,
+        "the same rows now give other tokens: --raw, --chat-template-kwargs, the tokenizer or the \
+         chat template changed, or the template writes today's date"
+    );
+    ensure!(
+        old.limits == new.limits,
+        "the context changed, and with it how long samples may be; give --max-model-len and \
+         --kv-cache-tokens as they were"
+    );
+    Ok(())
+}
+
+fn changed_flags(old: &Params, new: &Params) -> Result<String> {
+    // Through text, because a `Value` made from an f32 shows 0.7 as 0.699999988079071.
+    let fields = |params| -> Result<Map<String, Value>> {
+        Ok(serde_json::from_str(&serde_json::to_string(params)?)?)
+    };
+    let show = |value: &Value| if value.is_null() { "unset".into() } else { value.to_string() };
+    let (old, new) = (fields(old)?, fields(new)?);
+    let changes = (old.iter().zip(new.values()).filter(|((_, was), now)| was != now)).map(
+        |((name, was), now)| format!("{} was {} and is now {}", flag(name), show(was), show(now)),
+    );
+    Ok(changes.collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,102 @@
+//! The non-blank lines of a JSON Lines file, in whatever form an editor or a shell saved it.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+pub struct Line {
+    /// From 1, as an editor counts.
+    pub number: u64,
+    /// Trimmed; or what is wrong with the line.
+    pub text: Result<String, String>,
+}
+
+pub struct Lines {
+    /// For messages.
+    pub name: String,
+    reader: Box<dyn BufRead>,
+    utf16: bool,
+    max_bytes: usize,
+    number: u64,
+}
+
+impl Lines {
+    /// `-` is stdin.
+    pub fn open(path: &Path, max_bytes: usize) -> Result<Self> {
+        let stdin = path == "-";
+        let name = if stdin { "stdin".into() } else { path.display().to_string() };
+        let open = || -> io::Result<_> {
+            let source: Box<dyn Read> =
+                if stdin { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+            let mut source = BufReader::new(source);
+            let utf16 = matches!(source.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+            Ok((source, utf16))
+        };
+        let (source, utf16) = open().with_context(|| format!("cannot read {name}"))?;
+        // UTF-8 passes through, so that invalid bytes are seen and not replaced.
+        let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(source);
+        Ok(Self { name, reader: Box::new(BufReader::new(decoded)), utf16, max_bytes, number: 0 })
+    }
+
+    fn read(&mut self) -> io::Result<Option<Line>> {
+        loop {
+            let mut bytes = Vec::new();
+            let most = self.max_bytes as u64 + 1;
+            if self.reader.by_ref().take(most).read_until(b'\n', &mut bytes)? == 0 {
+                return Ok(None);
+            }
+            self.number += 1;
+            let text = if bytes.len() > self.max_bytes && !bytes.ends_with(b"\n") {
+                self.reader.skip_until(b'\n')?;
+                let mib = self.max_bytes >> 20;
+                Err(format!("it is over the limit of {mib} MiB; put one JSON object on each line"))
+            } else {
+                self.decode(&bytes)
+            };
+            if !text.as_ref().is_ok_and(String::is_empty) {
+                return Ok(Some(Line { number: self.number, text }));
+            }
+        }
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<String, String> {
+        const FIX: &str = "save the file as plain JSON Lines in UTF-8";
+        let text = str::from_utf8(bytes)
+            .map_err(|error| format!("byte {} is not UTF-8; {FIX}", error.valid_up_to() + 1))?;
+        if self.utf16 && text.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(format!("it has invalid UTF-16, or U+FFFD, which stands for it; {FIX}"));
+        }
+        if text.contains('\0') {
+            return Err(format!("it has NUL bytes, as UTF-16 without a BOM does; {FIX}"));
+        }
+        // Concatenated files have a BOM at the start of each part.
+        Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+    }
+}
+
+impl Iterator for Lines {
+    type Item = Result<Line>;
+
+    fn next(&mut self) -> Option<Result<Line>> {
+        self.read().with_context(|| format!("cannot read {}", self.name)).transpose()
+    }
+}
+
+/// What is wrong with one line of `json`, without serde's "line 1", which is not the file's.
+pub fn json_problem(json: impl AsRef<[u8]>, error: &serde_json::Error) -> String {
+    let (message, column) = (error.to_string(), error.column());
+    let place = format!(" at line {} column {column}", error.line());
+    let message = message.strip_suffix(&place).unwrap_or(&message);
+    let rest = json.as_ref().get(column.saturating_sub(1)..).unwrap_or_default();
+    if error.is_data() {
+        message.into()
+    } else if rest.starts_with(b"NaN") || rest.starts_with(b"Infinity") {
+        // Python's json module writes these by default.
+        format!("column {column}: JSON has no NaN or Infinity; write null")
+    } else {
+        format!("invalid JSON at column {column}: {message}")
+    }
+}

@@ -1,0 +1,69 @@
+//! The `rollick` command.
+
+mod bench;
+mod console;
+mod generate;
+mod lines;
+mod replay;
+mod rollout;
+mod serve;
+mod window;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+const EXAMPLES: &str = "\
+Examples:
+  rollick generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?' -n 4
+  rollick generate MODEL --input prompts.jsonl --output rollouts.jsonl -n 8 --max-tokens 512
+  rollick replay MODEL rollouts.jsonl
+  rollick bench MODEL
+  rollick serve MODEL --port 8000";
+
+/// A rollout engine for reinforcement learning on language models
+#[derive(Parser)]
+#[command(name = "rollick", version, after_help = EXAMPLES)]
+enum Command {
+    /// Sample completions of one prompt, or of each row of a file
+    Generate(Box<generate::Args>),
+    /// Sample a rollout file again and compare the bits
+    Replay(replay::Args),
+    /// Measure throughput, as a share of this machine's limit
+    Bench(bench::Args),
+    /// Serve the model over HTTP
+    Serve(serve::Args),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    log_to_stderr();
+    let outcome = match command {
+        Command::Generate(args) => generate::run(*args),
+        Command::Replay(args) => replay::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Serve(args) => serve::run(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        // `eprintln!` would panic on a closed pipe.
+        _ = writeln!(io::stderr(), "error: {}", format!("{error:#}").replace('\n', " "));
+        // As for clap's errors. Status 1 is a replay that differs.
+        ExitCode::from(2)
+    })
+}
+
+fn log_to_stderr() {
+    let plain = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_ansi(false)
+        .without_time()
+        .with_target(false)
+        .log_internal_errors(false);
+    // A target matches by prefix, so this covers each of our crates.
+    let ours = Targets::new().with_target("rollick", Level::INFO);
+    tracing_subscriber::registry().with(plain).with(ours).init();
+}

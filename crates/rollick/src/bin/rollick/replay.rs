@@ -1,0 +1,213 @@
+//! `rollick replay`: samples each line of a rollout file again, and says where and why it differs.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rollick::{EngineConfig, EngineError, EngineInfo, Request, SamplingParams};
+use serde::Serialize;
+
+use crate::console::{self, MAX_REPORTS, Progress, count};
+use crate::lines::{Line, Lines};
+use crate::rollout::{MAX_LINE_BYTES, Rollout, Sample};
+use crate::window::{self, Outcome};
+
+const EXAMPLES: &str = "\
+Examples:
+  rollick replay MODEL rollouts.jsonl
+  shuf -n 100 rollouts.jsonl | rollick replay MODEL -
+
+Exit status: 0 if every line matches, 1 if one differs, 2 on an error.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A model folder, or a Hugging Face owner/name
+    model: String,
+    /// Lines that `rollick generate` wrote, in any order; `-` is stdin
+    rollouts: PathBuf,
+    #[command(flatten)]
+    engine: EngineConfig,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let lines = Lines::open(&args.rollouts, MAX_LINE_BYTES)?;
+    let name = lines.name.clone();
+    let place = |number: u64| format!("{name}, line {number}");
+    let jobs = lines.map(|line| -> Result<_> {
+        let Line { number, text } = line?;
+        let parsed = text.map_err(|e| anyhow!(e)).and_then(|text| Rollout::parse(text.as_bytes()));
+        let stored = parsed.with_context(|| place(number))?;
+        let request = request(&stored);
+        Ok(((number, stored), request))
+    });
+    // The wrong file should not cost the wait for a model.
+    let mut jobs = jobs.peekable();
+    jobs.next_if(Result::is_err).transpose()?;
+    ensure!(jobs.peek().is_some(), "{name} has no rollouts, so there is nothing to compare");
+
+    let engine = window::load(&args.model, args.engine)?;
+    let mut progress = Progress::spinner("lines replayed");
+    let (mut replayed, mut tokens, mut differing) = (0, 0, 0);
+    for job in window::in_order(&engine, jobs) {
+        let ((number, stored), outcome) = job?;
+        replayed += 1;
+        tokens += stored.sample.token_ids.len() as u64;
+        progress.advance();
+        if let Some((kind, what)) = compare(&stored, outcome).with_context(|| place(number))? {
+            let cause = likely_cause(kind, &stored, engine.info());
+            progress.print(format_args!("line {number}: {what}. Likely cause: {cause}."))?;
+            differing += 1;
+            if differing == MAX_REPORTS {
+                break;
+            }
+        }
+    }
+    drop(progress);
+
+    let replayed = count(replayed, "line");
+    console::print(match differing {
+        0 => format!("ok: the same bits in {replayed} ({})", count(tokens, "token")),
+        MAX_REPORTS => format!("mismatch in {differing} of the first {replayed}; stopped there"),
+        _ => format!("mismatch in {differing} of {replayed}"),
+    })?;
+    Ok(ExitCode::from(u8::from(differing > 0)))
+}
+
+fn request(Rollout { origin, sample }: &Rollout) -> Request {
+    // One token past the stored end shows any difference; a sample that strays need not run on.
+    let enough = u32::try_from(sample.token_ids.len() + 1).unwrap_or(u32::MAX);
+    let limit = origin.token_limit.min(enough);
+    let params = SamplingParams {
+        n: 1,
+        max_tokens: Some(limit),
+        min_tokens: origin.params.min_tokens.min(limit),
+        ..origin.params.with_seed(origin.seed)
+    };
+    Request::new(origin.prompt_token_ids.clone(), params)
+}
+
+/// What differs first. It narrows down the cause.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// The engine would not sample the line.
+    Refusal,
+    /// An id, a logprob or a mask.
+    Value,
+    /// The tokens agree as far as both go.
+    Ending,
+    Text,
+}
+
+fn compare(stored: &Rollout, outcome: Outcome) -> Result<Option<(Kind, String)>> {
+    let output = match outcome {
+        Ok(output) => output,
+        Err(error @ (EngineError::Request(_) | EngineError::NonFinite)) => {
+            return Ok(Some((Kind::Refusal, format!("it cannot be sampled again: {error}"))));
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let replayed = Sample::new(&output, &output.completions[0], &stored.origin.params)?;
+    Ok(first_difference(&stored.sample, &replayed))
+}
+
+fn first_difference(old: &Sample, new: &Sample) -> Option<(Kind, String)> {
+    // Compares a field, or its entry for one token. Floats are finite, so `==` compares their bits,
+    // except for the sign of zero, which some JSON tools drop.
+    macro_rules! differs {
+        ($field:ident) => {
+            differs(stringify!($field), &old.$field, &new.$field)
+        };
+        ($field:ident[$at:expr]) => {
+            differs(stringify!($field), &old.$field.get($at), &new.$field.get($at))
+        };
+        ($field:ident?[$at:expr]) => {
+            differs(stringify!($field), &entry(&old.$field, $at), &entry(&new.$field, $at))
+        };
+    }
+    let in_prompt = (0..new.prompt_logprobs.as_ref().map_or(0, Vec::len)).find_map(|at| {
+        let what = differs!(prompt_logprobs?[at]).or_else(|| differs!(prompt_top_logprobs?[at]))?;
+        Some(format!("prompt token {at}: {what}"))
+    });
+    let (old_len, new_len) = (old.token_ids.len(), new.token_ids.len());
+    let shared = old_len.min(new_len);
+    let in_output = || {
+        (0..shared).find_map(|at| {
+            let what = differs!(token_ids[at])
+                .or_else(|| differs!(logprobs[at]))
+                .or_else(|| differs!(top_logprobs?[at]))
+                .or_else(|| differs!(sampling_mask?[at]))?;
+            Some(format!("token {at}: {what}"))
+        })
+    };
+    if let Some(what) = in_prompt.or_else(in_output) {
+        return Some((Kind::Value, what));
+    }
+    if old_len != new_len {
+        let (ends, goes_on) =
+            if old_len < new_len { ("file", "replay") } else { ("replay", "file") };
+        let what = format!("token {shared}: the {ends} ends before it, and the {goes_on} goes on");
+        return Some((Kind::Ending, what));
+    }
+    if let Some(what) = differs!(finish_reason).or_else(|| differs!(stop_reason)) {
+        return Some((Kind::Ending, format!("token {}: {what}", shared.saturating_sub(1))));
+    }
+    // Only entries beyond the last token are left to differ.
+    let surplus = differs!(logprobs)
+        .or_else(|| differs!(top_logprobs))
+        .or_else(|| differs!(sampling_mask))
+        .or_else(|| differs!(prompt_logprobs))
+        .or_else(|| differs!(prompt_top_logprobs));
+    surplus.map(|what| (Kind::Value, what)).or_else(|| Some((Kind::Text, differs!(text)?)))
+}
+
+fn entry<T>(list: &Option<Vec<T>>, at: usize) -> Option<&T> {
+    list.as_ref()?.get(at)
+}
+
+fn differs<T: PartialEq + Serialize>(field: &str, old: &T, new: &T) -> Option<String> {
+    const MAX_CHARS: usize = 60;
+    let show = |value| {
+        let json = serde_json::to_string(value).expect("a rollout's fields are JSON");
+        match json.char_indices().nth(MAX_CHARS) {
+            Some((end, _)) => format!("{}...", &json[..end]),
+            None => json,
+        }
+    };
+    (old != new).then(|| format!("`{field}` has {}, and the replay gives {}", show(old), show(new)))
+}
+
+fn likely_cause(kind: Kind, Rollout { origin, sample }: &Rollout, engine: &EngineInfo) -> String {
+    let needed = origin.prompt_token_ids.len() + sample.token_ids.len();
+    let (context, eos) = (engine.limits.max_model_len, &engine.limits.eos_token_ids);
+    // Until `min_tokens` the EOS ids are masked, which changes the other tokens' chances.
+    let eos_matters = kind == Kind::Ending || origin.params.min_tokens > 0;
+    if kind == Kind::Text {
+        "another tokenizer, or an edited line".into()
+    } else if kind != Kind::Value && needed > context {
+        format!(
+            "a smaller context (the line needs {needed} tokens and this engine has {context}; \
+             see --max-model-len and --kv-cache-tokens)"
+        )
+    } else if origin.fingerprint != engine.fingerprint {
+        format!(
+            "other weights (the line is from {}, fingerprint {}, and this model has {})",
+            origin.model, origin.fingerprint, engine.fingerprint
+        )
+    } else if origin.numerics != engine.numerics {
+        format!(
+            "other numerics (the line has {} and this back end has {}; use the release and the \
+             device that wrote it)",
+            origin.numerics, engine.numerics
+        )
+    } else if eos_matters && origin.eos_token_ids != *eos {
+        format!(
+            "other EOS ids (the line has {:?} and this model has {eos:?})",
+            origin.eos_token_ids
+        )
+    } else if kind != Kind::Value && !origin.params.stop.is_empty() {
+        "another tokenizer, which the stop strings depend on, or an edited line".into()
+    } else {
+        "an edited line (the weights and the numerics are the same)".into()
+    }
+}

@@ -1,0 +1,81 @@
+//! The part of a line that the engine gives.
+
+use std::iter;
+
+use anyhow::{Result, bail};
+use rollick::{Completion, RequestOutput, Token};
+use serde::{Deserialize, Serialize};
+
+use super::Params;
+
+#[derive(Serialize, Deserialize)]
+pub struct Sample {
+    pub token_ids: Vec<u32>,
+    pub logprobs: Vec<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_logprobs: Option<Vec<Vec<Logprob>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sampling_mask: Option<Vec<Vec<u32>>>,
+    /// In step with the prompt's tokens, of which the first has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_logprobs: Option<Vec<Option<f32>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_top_logprobs: Option<Vec<Vec<Logprob>>>,
+    /// `None` if the model has no tokenizer.
+    pub text: Option<String>,
+    pub finish_reason: FinishReason,
+    pub stop_reason: Option<StopReason>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Logprob {
+    pub id: u32,
+    pub logprob: f32,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FinishReason {
+    Stop,
+    Length,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a token id, a stop string or null")]
+pub enum StopReason {
+    Token(u32),
+    Text(String),
+}
+
+impl Sample {
+    pub fn new(output: &RequestOutput, completion: &Completion, params: &Params) -> Result<Self> {
+        let tokens = || completion.tokens.iter();
+        let prompt = || output.prompt_logprobs.iter().flatten();
+        let lists_some = |k: Option<u32>| k.is_some_and(|k| k > 0);
+        Ok(Self {
+            token_ids: completion.token_ids(),
+            logprobs: completion.logprobs(),
+            top_logprobs: lists_some(params.logprobs).then(|| tokens().map(top).collect()),
+            sampling_mask: (params.return_sampling_mask)
+                .then(|| tokens().map(|token| token.mask.clone()).collect()),
+            prompt_logprobs: (params.prompt_logprobs)
+                .map(|_| iter::once(None).chain(prompt().map(|t| Some(t.logprob))).collect()),
+            prompt_top_logprobs: lists_some(params.prompt_logprobs)
+                .then(|| iter::once(Vec::new()).chain(prompt().map(top)).collect()),
+            text: output.text(completion)?,
+            finish_reason: match completion.finish_reason {
+                rollick::FinishReason::Stop => FinishReason::Stop,
+                rollick::FinishReason::Length => FinishReason::Length,
+                other => bail!("the engine ended the sample early ({other:?})"),
+            },
+            stop_reason: completion.stop_reason.clone().map(|reason| match reason {
+                rollick::StopReason::Token(id) => StopReason::Token(id),
+                rollick::StopReason::Text(text) => StopReason::Text(text),
+            }),
+        })
+    }
+}
+
+fn top(token: &Token) -> Vec<Logprob> {
+    token.top.iter().map(|&rollick::Logprob { id, logprob }| Logprob { id, logprob }).collect()
+}

@@ -1,0 +1,44 @@
+//! Runs a stream of requests of any length in bounded memory, and keeps its order.
+
+use std::collections::VecDeque;
+use std::iter;
+
+use anyhow::Result;
+use rollick::{Engine, EngineConfig, EngineError, Pending, Request, RequestOutput};
+
+/// Samples submitted ahead, in batches. Those behind a long one keep the batch full meanwhile.
+const BATCHES_AHEAD: usize = 8;
+
+/// Enough for a shared system prompt. A file's other tokens are seldom seen twice, and keeping them
+/// would grow memory to the whole KV cache.
+const IDLE_CACHE_TOKENS: usize = 4096;
+
+pub type Outcome = Result<RequestOutput, EngineError>;
+
+/// Starts an engine whose memory does not grow with the stream.
+pub fn load(model: &str, config: EngineConfig) -> Result<Engine> {
+    let config = EngineConfig { idle_cache_tokens: Some(IDLE_CACHE_TOKENS), ..config };
+    Ok(rollick::load(model, &config)?)
+}
+
+/// Each job's tag with its outcome. An error of `jobs` comes in its turn, after the jobs before it.
+pub fn in_order<T>(
+    engine: &Engine,
+    jobs: impl Iterator<Item = Result<(T, Request)>>,
+) -> impl Iterator<Item = Result<(T, Outcome)>> {
+    let capacity = BATCHES_AHEAD * engine.info().max_num_seqs;
+    let (mut jobs, mut window, mut held) = (jobs.fuse(), VecDeque::new(), 0);
+    iter::from_fn(move || {
+        while held < capacity
+            && let Some(job) = jobs.next()
+        {
+            // An error fills the window, so that nothing is read past it.
+            let samples = job.as_ref().map_or(capacity, |(_, request)| request.params.n as usize);
+            held += samples;
+            window.push_back((samples, job.map(|(tag, request)| (tag, engine.submit(request)))));
+        }
+        let (samples, job) = window.pop_front()?;
+        held -= samples;
+        Some(job.map(|(tag, pending)| (tag, pending.and_then(Pending::wait))))
+    })
+}

@@ -1,0 +1,10 @@
+//! The `rollick` binary, run on tiny random models.
+
+mod faults;
+mod flags;
+mod prompt;
+mod prompt_files;
+mod replay;
+mod resume;
+mod rollouts;
+mod workspace;

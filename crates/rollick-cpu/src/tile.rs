@@ -54,18 +54,16 @@ pub(crate) fn accumulate<S: Simd, W: Packed, const R: usize, const P: usize>(
     let depth = panels[0].len();
     assert!(rows.iter().all(|row| row.len() >= depth) && panels.iter().all(|p| p.len() >= depth));
     for k in 0..depth {
-        let mut weights = [s.splat(0.0); P];
+        let mut inputs = [0.0; R];
+        for r in 0..R {
+            // SAFETY: `k < depth`, which no slice is shorter than.
+            inputs[r] = *unsafe { rows[r].get_unchecked(k) };
+        }
         for p in 0..P {
             s.prefetch(ahead.streams[p].wrapping_add(k.wrapping_mul(ahead.stride)));
-            // SAFETY: `k < depth`, which no slice is shorter than.
-            weights[p] = unsafe { panels[p].get_unchecked(k) }.widen(s);
-        }
-        for r in 0..R {
             // SAFETY: as above.
-            let input = s.splat(*unsafe { rows[r].get_unchecked(k) });
-            for p in 0..P {
-                sums[r][p] = s.mul_add(input, weights[p], sums[r][p]);
-            }
+            let weights = unsafe { panels[p].get_unchecked(k) }.widen(s);
+            s.mul_add_column(&inputs, weights, sums, p);
         }
     }
 }

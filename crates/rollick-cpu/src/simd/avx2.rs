@@ -100,6 +100,23 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn mul_add_column<const R: usize, const P: usize>(
+        self,
+        inputs: &[f32; R],
+        weights: Self::V,
+        sums: &mut [[Self::V; P]; R],
+        column: usize,
+    ) {
+        // Twelve sums leave four registers: both halves of one panel and an input, or, across two
+        // panels, three inputs and one half.
+        for step in 0..2 * R {
+            let (r, half) = if P == 1 { (step / 2, step % 2) } else { (step % R, step / R) };
+            let sum = &mut sums[r][column][half];
+            *sum = supported!(_mm256_fmadd_ps(_mm256_set1_ps(inputs[r]), weights[half], *sum));
+        }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         supported!(_mm_prefetch::<_MM_HINT_T0>(address.cast()));
     }

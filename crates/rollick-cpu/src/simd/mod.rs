@@ -43,6 +43,20 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Shifts the low bits of each lane up into its exponent.
     fn low_bits_to_exponent(self, x: Self::V) -> Self::V;
 
+    /// `sums[r][column] += inputs[r] * weights`, in the order that needs the fewest registers.
+    #[inline(always)]
+    fn mul_add_column<const R: usize, const P: usize>(
+        self,
+        inputs: &[f32; R],
+        weights: Self::V,
+        sums: &mut [[Self::V; P]; R],
+        column: usize,
+    ) {
+        for (&input, sums) in inputs.iter().zip(sums) {
+            sums[column] = self.mul_add(self.splat(input), weights, sums[column]);
+        }
+    }
+
     /// Asks for a cache line. The address need not be valid.
     fn prefetch(self, _address: *const u8) {}
 }

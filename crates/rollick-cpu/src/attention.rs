@@ -151,7 +151,7 @@ impl<S: Simd> Attention<'_, S> {
                 &mut sums,
                 heads,
                 keys,
-                Ahead { streams: next, stride: size_of::<Lanes>() },
+                Ahead::<P> { streams: next, stride: size_of::<Lanes>() },
             );
             for r in 0..R {
                 for p in 0..P {
@@ -215,7 +215,7 @@ impl<S: Simd> Attention<'_, S> {
                     &mut sums,
                     rows,
                     values,
-                    Ahead { streams, stride: size_of::<Lanes>() },
+                    Ahead::<P> { streams, stride: size_of::<Lanes>() },
                 );
             }
             for r in 0..R {

@@ -11,6 +11,7 @@ mod kv;
 mod matrix;
 mod memory;
 mod pool;
+mod product;
 mod rowwise;
 mod sampler;
 mod simd;

@@ -8,9 +8,10 @@ use rollick_model::{ModelConfig, Ops, QkNorm};
 
 use crate::attention::{self, Attention, Query, ROWS_TOGETHER};
 use crate::kv::KvCache;
-use crate::matrix::{Matrix, Output};
+use crate::matrix::Matrix;
 use crate::memory::{CpuError, Grid};
 use crate::pool::{Pool, share};
+use crate::product::{Multiplier, Output};
 use crate::rowwise::{rms_norm, rotate};
 use crate::sampler::{Cursor, Sampler};
 use crate::simd::{Simd, vectorized};
@@ -33,6 +34,7 @@ pub(crate) struct Workspace<S> {
     s: S,
     config: ModelConfig,
     pub pool: Pool,
+    multiplier: Multiplier<S>,
     cache: KvCache,
     cursors: Vec<Mutex<Option<Cursor>>>,
     rows: Vec<Row>,
@@ -57,8 +59,10 @@ impl<S: Simd> Workspace<S> {
     ) -> Result<Self, CpuError> {
         let scratch =
             || Mutex::new((attention::Scratch::default(), Sampler::new(s, config.vocab_size)));
+        let max_inputs = config.hidden_size.max(config.q_size()).max(config.intermediate_size);
         Ok(Self {
             s,
+            multiplier: Multiplier::new(s, &pool, max_inputs)?,
             config: config.clone(),
             cache,
             cursors: (0..slots).map(|_| Mutex::new(None)).collect(),
@@ -127,7 +131,7 @@ impl<S: Simd> Ops for Step<'_, S> {
     fn qkv(&mut self, norm: &Norm, weight: &Matrix) {
         let (w, rows) = (&mut *self.space, self.plan.tokens.len());
         w.norm(norm, rows, |row| row);
-        weight.apply(w.s, &mut w.pool, (&w.normed, rows), (Output::Store, &mut w.qkv));
+        w.multiplier.apply(&mut w.pool, weight, (&w.normed, rows), (Output::Store, &mut w.qkv));
     }
 
     fn rope_and_store(&mut self, layer: usize, qk_norm: Option<&QkNorm<Norm>>) {
@@ -196,18 +200,18 @@ impl<S: Simd> Ops for Step<'_, S> {
 
     fn add_attention(&mut self, weight: &Matrix) {
         let (w, rows) = (&mut *self.space, self.plan.tokens.len());
-        weight.apply(w.s, &mut w.pool, (&w.attended, rows), (Output::Add, &mut w.hidden));
+        w.multiplier.apply(&mut w.pool, weight, (&w.attended, rows), (Output::Add, &mut w.hidden));
     }
 
     fn gate_up(&mut self, norm: &Norm, weight: &Matrix) {
         let (w, rows) = (&mut *self.space, self.plan.tokens.len());
         w.norm(norm, rows, |row| row);
-        weight.apply(w.s, &mut w.pool, (&w.normed, rows), (Output::Gate, &mut w.gated));
+        w.multiplier.apply(&mut w.pool, weight, (&w.normed, rows), (Output::Gate, &mut w.gated));
     }
 
     fn add_mlp(&mut self, weight: &Matrix) {
         let (w, rows) = (&mut *self.space, self.plan.tokens.len());
-        weight.apply(w.s, &mut w.pool, (&w.gated, rows), (Output::Add, &mut w.hidden));
+        w.multiplier.apply(&mut w.pool, weight, (&w.gated, rows), (Output::Add, &mut w.hidden));
     }
 
     fn select(&mut self, norm: &Norm, head: &Matrix) {
@@ -224,7 +228,12 @@ impl<S: Simd> Ops for Step<'_, S> {
                     .map_or_else(|| score(index).row, |pick: &rollick_core::Pick| pick.row)
             };
             w.norm(norm, batch.len(), |row| source(batch.start + row));
-            head.apply(w.s, &mut w.pool, (&w.normed, batch.len()), (Output::Store, &mut w.logits));
+            w.multiplier.apply(
+                &mut w.pool,
+                head,
+                (&w.normed, batch.len()),
+                (Output::Store, &mut w.logits),
+            );
             let logits = w.logits.split();
             w.pool.run(batch.len(), |row, thread| {
                 // SAFETY: each task has its own row.

@@ -33,10 +33,11 @@ impl Packed for F16Lanes {
     }
 }
 
-/// Memory to fetch while a tile computes: `stride` more bytes of each stream for each input.
+/// Memory to fetch while a tile computes: for every `EVERY` inputs, `stride` more bytes of each
+/// stream. With no streams, the hardware's own prefetching is left to it.
 #[derive(Clone, Copy)]
-pub(crate) struct Ahead<const P: usize> {
-    pub streams: [*const u8; P],
+pub(crate) struct Ahead<const STREAMS: usize, const EVERY: usize = 1> {
+    pub streams: [*const u8; STREAMS],
     pub stride: usize,
 }
 
@@ -44,26 +45,54 @@ pub(crate) struct Ahead<const P: usize> {
 ///
 /// `R` and `P` only choose how many of these chains run side by side.
 #[inline(always)]
-pub(crate) fn accumulate<S: Simd, W: Packed, const R: usize, const P: usize>(
+pub(crate) fn accumulate<
+    S: Simd,
+    W: Packed,
+    const R: usize,
+    const P: usize,
+    const STREAMS: usize,
+    const EVERY: usize,
+>(
     s: S,
     sums: &mut [[S::V; P]; R],
     rows: [&[f32]; R],
     panels: [&[W]; P],
-    ahead: Ahead<P>,
+    ahead: Ahead<STREAMS, EVERY>,
 ) {
     let depth = panels[0].len();
     assert!(rows.iter().all(|row| row.len() >= depth) && panels.iter().all(|p| p.len() >= depth));
-    for k in 0..depth {
-        let mut inputs = [0.0; R];
-        for r in 0..R {
-            // SAFETY: `k < depth`, which no slice is shorter than.
-            inputs[r] = *unsafe { rows[r].get_unchecked(k) };
+    for run in 0..depth / EVERY {
+        for stream in ahead.streams {
+            s.prefetch(stream.wrapping_add(run.wrapping_mul(ahead.stride)));
         }
-        for p in 0..P {
-            s.prefetch(ahead.streams[p].wrapping_add(k.wrapping_mul(ahead.stride)));
-            // SAFETY: as above.
-            let weights = unsafe { panels[p].get_unchecked(k) }.widen(s);
-            s.mul_add_column(&inputs, weights, sums, p);
+        for k in 0..EVERY {
+            // SAFETY: the index is below `depth`, which no slice is shorter than.
+            unsafe { step(s, sums, &rows, &panels, run.wrapping_mul(EVERY).wrapping_add(k)) };
         }
+    }
+    for k in depth - depth % EVERY..depth {
+        // SAFETY: as above.
+        unsafe { step(s, sums, &rows, &panels, k) };
+    }
+}
+
+/// # Safety
+/// `k` must be in bounds of every row and panel.
+#[inline(always)]
+unsafe fn step<S: Simd, W: Packed, const R: usize, const P: usize>(
+    s: S,
+    sums: &mut [[S::V; P]; R],
+    rows: &[&[f32]; R],
+    panels: &[&[W]; P],
+    k: usize,
+) {
+    let mut inputs = [0.0; R];
+    for (input, row) in inputs.iter_mut().zip(rows) {
+        // SAFETY: the caller checked `k`.
+        *input = *unsafe { row.get_unchecked(k) };
+    }
+    for (p, panel) in panels.iter().enumerate() {
+        // SAFETY: the caller checked `k`.
+        s.mul_add_column(&inputs, unsafe { panel.get_unchecked(k) }.widen(s), sums, p);
     }
 }

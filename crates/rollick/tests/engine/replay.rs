@@ -172,3 +172,22 @@ fn continuing_from_a_prefix_of_a_completion_gives_the_same_rest() {
         }
     }
 }
+
+/// Stored rollouts replay only while this holds. If a change moves the bits, give the back end a new
+/// numerics id along with the new digest.
+#[test]
+fn the_numerics_id_names_these_bits() {
+    let mut digest = blake3::Hasher::new();
+    let mut numerics = String::new();
+    for (seed, folder) in (0..).zip(models()) {
+        let (engine, rng) = (folder.engine(), &mut Rng::with_seed(seed));
+        numerics = engine.info().numerics.to_string();
+        for _ in 0..8 {
+            let completions = engine.generate(random_request(rng)).unwrap().completions;
+            for token in completions.iter().flat_map(|completion| &completion.tokens) {
+                digest.update(&token.id.to_le_bytes()).update(&token.logprob.to_le_bytes());
+            }
+        }
+    }
+    assert_eq!((&*numerics, &digest.finalize().to_hex()[..16]), ("cpu-1", "5c2f0c9b3727eb73"));
+}

@@ -60,6 +60,7 @@ fn log_to_stderr() {
     let plain = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
         .with_ansi(false)
+        .with_ansi(false)
         .without_time()
         .with_target(false)
         .log_internal_errors(false);

@@ -2,7 +2,6 @@
 
 mod workload;
 
-use std::io::Write;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -15,6 +14,7 @@ use rollick_model::{Linear, Model};
 use serde::Serialize;
 
 use self::workload::{Costs, Shape, Workload};
+use crate::console;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -92,7 +92,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         workloads: workloads.iter().zip(times).map(row).collect(),
     };
     let text = if args.json { serde_json::to_string(&report)? } else { report.table() };
-    writeln!(std::io::stdout(), "{text}")?;
+    console::print(&text)?;
     Ok(ExitCode::SUCCESS)
 }
 

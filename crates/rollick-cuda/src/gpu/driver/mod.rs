@@ -1,0 +1,214 @@
+//! A real GPU, through NVIDIA's driver.
+
+mod cache;
+mod context;
+mod device;
+mod nvrtc;
+mod transfer;
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::ptr;
+
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::{self, CUresult};
+
+use self::context::{Context, Resource};
+use self::device::Device;
+use self::nvrtc::{Binary, Nvrtc};
+use self::transfer::{Downloads, Uploads};
+use super::{DevicePtr, Gpu, Graph, Launch, MAX_SHARED_BYTES, Memory, Properties};
+use crate::CudaError;
+
+/// CUDA's limit on a kernel's arguments.
+const MAX_PARAMS_BYTES: usize = 4096;
+
+impl From<DriverError> for CudaError {
+    fn from(error: DriverError) -> Self {
+        match error.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Self::Memory(
+                "the driver ran out; lower `--gpu-memory-utilization`, or free the GPU".into(),
+            ),
+            _ => Self::Failed(describe(error)),
+        }
+    }
+}
+
+fn describe(error: DriverError) -> String {
+    // A newer driver has codes that cudarc cannot name.
+    let name = error.error_name().unwrap_or(c"unknown error").to_string_lossy();
+    format!("{name} ({})", error.error_string().unwrap_or_default().to_string_lossy())
+}
+
+pub(super) struct Driver {
+    /// Owns what all the handles below point to.
+    context: Context,
+    properties: Properties,
+    kernels: HashMap<String, sys::CUfunction>,
+    graphs: Vec<sys::CUgraphExec>,
+    uploads: Uploads,
+    downloads: Downloads,
+    /// The driver reads as many bytes as the kernel declares, whatever the caller passed.
+    params: Box<[u8; MAX_PARAMS_BYTES]>,
+    capturing: bool,
+}
+
+impl Driver {
+    pub fn open(ordinal: usize) -> Result<Self, CudaError> {
+        let device = Device::find(ordinal)?;
+        let nvrtc = Nvrtc::load()?;
+        device.check_compiler(&nvrtc)?;
+        let binary = cache::binary(&nvrtc, device.sm)?;
+        let mut context = Context::new(device.handle)?;
+        let _entered = context.enter()?;
+        Ok(Self {
+            kernels: load_kernels(&mut context, binary)?,
+            uploads: Uploads::new(&mut context)?,
+            context,
+            properties: device.properties,
+            graphs: Vec::new(),
+            downloads: Downloads::default(),
+            params: Box::new([0; MAX_PARAMS_BYTES]),
+            capturing: false,
+        })
+    }
+
+    /// The driver would capture a copy, and replay it from a staging buffer long since reused.
+    fn enter_outside_capture(&self, call: &str) -> Result<context::Entered, CudaError> {
+        if self.capturing {
+            return Err(CudaError::Failed(format!("{call} is not allowed during capture")));
+        }
+        Ok(self.context.enter()?)
+    }
+}
+
+/// Getting a function loads it, which lazy loading would otherwise do at its first launch.
+fn load_kernels(
+    context: &mut Context,
+    binary: Binary,
+) -> Result<HashMap<String, sys::CUfunction>, CudaError> {
+    // SAFETY: the cubin is whole, as NVRTC wrote it, and the module is new.
+    let module = unsafe {
+        let module = result::module::load_data(binary.cubin.as_ptr().cast())?;
+        context.own(Resource::Module(module));
+        module
+    };
+    let load = |name: String| {
+        let symbol = CString::new(&*name).map_err(|error| CudaError::Failed(error.to_string()))?;
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the context keeps the module alive.
+        unsafe {
+            let function = result::module::get_function(module, symbol)?;
+            result::function::set_function_attribute(function, limit, MAX_SHARED_BYTES as i32)?;
+            Ok((name, function))
+        }
+    };
+    binary.kernels.into_iter().map(load).collect()
+}
+
+impl Gpu for Driver {
+    fn properties(&self) -> &Properties {
+        &self.properties
+    }
+
+    fn memory(&self) -> Result<Memory, CudaError> {
+        let _entered = self.enter_outside_capture("memory")?;
+        let (free, total) = result::mem_get_info()?;
+        Ok(Memory { free, total })
+    }
+
+    fn alloc(&mut self, bytes: usize) -> Result<DevicePtr, CudaError> {
+        let _entered = self.enter_outside_capture("alloc")?;
+        // SAFETY: the host never reads through the address. The driver refuses a size of zero.
+        match unsafe { result::malloc_sync(bytes.max(1)) } {
+            Ok(start) => {
+                // SAFETY: the memory is new.
+                unsafe { self.context.own(Resource::Memory(start)) };
+                Ok(start)
+            }
+            Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
+                Err(CudaError::Memory(format!(
+                    "{} MiB more are needed and {} are free; \
+                 lower `--gpu-memory-utilization`, or free the GPU",
+                    bytes.div_ceil(1 << 20),
+                    self.memory()?.free >> 20
+                )))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn zero(&mut self, start: DevicePtr, bytes: usize) -> Result<(), CudaError> {
+        let _entered = self.enter_outside_capture("zero")?;
+        if bytes > 0 {
+            // SAFETY: the stream is alive, and the driver checks the range.
+            unsafe { result::memset_d8_async(start, 0, bytes, self.context.stream) }?;
+        }
+        Ok(())
+    }
+
+    fn upload(&mut self, to: DevicePtr, bytes: &[u8]) -> Result<(), CudaError> {
+        let _entered = self.enter_outside_capture("upload")?;
+        self.uploads.push(&self.context, to, bytes)
+    }
+
+    fn start_download(&mut self, from: DevicePtr, bytes: usize) -> Result<(), CudaError> {
+        let _entered = self.enter_outside_capture("start_download")?;
+        self.downloads.start(&mut self.context, from, bytes)
+    }
+
+    fn finish_download(&mut self) -> Result<Vec<u8>, CudaError> {
+        let _entered = self.enter_outside_capture("finish_download")?;
+        self.downloads.finish()
+    }
+
+    fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError> {
+        let failed = |why: &str| CudaError::Failed(format!("{launch:?}: {why}"));
+        let Launch { kernel, grid: [x, y], threads, shared_bytes } = *launch;
+        let &function =
+            self.kernels.get(kernel).ok_or_else(|| failed("there is no such kernel"))?;
+        let room = self.params.get_mut(..params.len());
+        room.ok_or_else(|| failed("its params are too large"))?.copy_from_slice(params);
+        let arguments = &mut [self.params.as_mut_ptr().cast()];
+        let (grid, block, stream) = ((x, y, 1), (threads, 1, 1), self.context.stream);
+        let _entered = self.context.enter()?;
+        // SAFETY: every kernel has one argument, which the driver copies before it returns, also in
+        // a capture. The addresses in it are trusted to be device memory.
+        unsafe { result::launch_kernel(function, grid, block, shared_bytes, stream, arguments) }
+            .map_err(|error| failed(&describe(error)))
+    }
+
+    fn begin_capture(&mut self) -> Result<(), CudaError> {
+        let _entered = self.enter_outside_capture("begin_capture")?;
+        // The global mode would forbid a trainer's threads to allocate meanwhile.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is alive.
+        unsafe { result::stream::begin_capture(self.context.stream, mode) }?;
+        self.capturing = true;
+        Ok(())
+    }
+
+    fn end_capture(&mut self) -> Result<Graph, CudaError> {
+        let _entered = self.context.enter()?;
+        self.capturing = false;
+        let mut executable = ptr::null_mut();
+        // SAFETY: the stream is alive. The executable graph is new, and does not need its template.
+        unsafe {
+            let template = result::stream::end_capture(self.context.stream)?;
+            let instantiated = sys::cuGraphInstantiateWithFlags(&mut executable, template, 0);
+            let _ = result::graph::destroy(template);
+            instantiated.result()?;
+            self.context.own(Resource::Graph(executable));
+            // Otherwise the first replay pays for this.
+            result::graph::upload(executable, self.context.stream)?;
+        }
+        self.graphs.push(executable);
+        Ok(Graph(self.graphs.len() - 1))
+    }
+
+    fn replay(&mut self, graph: Graph) -> Result<(), CudaError> {
+        let _entered = self.enter_outside_capture("replay")?;
+        // SAFETY: the context keeps the graph, and all the memory that it uses, alive.
+        Ok(unsafe { result::graph::launch(self.graphs[graph.0], self.context.stream) }?)
+    }
+}

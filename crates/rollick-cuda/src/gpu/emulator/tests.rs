@@ -1,0 +1,186 @@
+//! The emulator computes what a GPU would, and catches what a GPU might let pass.
+
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
+use half::bf16;
+
+use super::*;
+use crate::gpu::ThreadOrder::{Forward, Reverse};
+
+const POISON: u32 = u32::MAX;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Probe {
+    data: DevicePtr,
+    flaw: u32,
+    count: u32,
+}
+
+fn open(order: ThreadOrder) -> Emulator {
+    Emulator::with_kernels(order, machine::rollick_emulator_probes()).unwrap()
+}
+
+fn one_block(kernel: &'static str) -> Launch {
+    let threads = if kernel == "hand_over" { 64 } else { 32 };
+    Launch { kernel, grid: [1, 1], threads, shared_bytes: 1024 }
+}
+
+fn read(gpu: &mut Emulator, from: DevicePtr, words: usize) -> Result<Vec<u32>, CudaError> {
+    gpu.start_download(from, 4 * words)?;
+    Ok(gpu.finish_download()?.chunks(4).map(bytemuck::pod_read_unaligned).collect())
+}
+
+/// What one block of the kernel leaves in a buffer that held `words`.
+fn probe(
+    order: ThreadOrder,
+    kernel: &'static str,
+    [flaw, count]: [u32; 2],
+    words: &[u32],
+) -> Result<Vec<u32>, CudaError> {
+    let mut gpu = open(order);
+    let data = gpu.alloc(size_of_val(words))?;
+    gpu.upload(data, cast_slice(words))?;
+    gpu.launch(&one_block(kernel), bytes_of(&Probe { data, flaw, count }))?;
+    read(&mut gpu, data, words.len())
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: Result<T, CudaError>, expected: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(expected), "{message}");
+}
+
+#[test]
+fn a_missing_barrier_shows_in_one_order() {
+    let run = |order, flaw| probe(order, "hand_over", [flaw, 0], &[0; 32]).unwrap();
+    let expected: Vec<u32> = (32..64).collect();
+    assert_eq!(run(Forward, 0), expected);
+    assert_eq!(run(Reverse, 0), expected);
+    assert_eq!(run(Reverse, 1), expected);
+    assert_eq!(run(Forward, 1), [POISON; 32]);
+}
+
+#[test]
+fn a_barrier_that_some_warps_or_lanes_skip_is_an_error() {
+    for order in [Forward, Reverse] {
+        for flaw in [2, 3] {
+            assert_fails(probe(order, "hand_over", [flaw, 0], &[0; 32]), "a barrier on line");
+        }
+    }
+}
+
+#[test]
+fn a_copy_lands_only_at_the_wait_that_covers_it() {
+    let words: Vec<u32> = (0..128).collect();
+    assert_eq!(probe(Forward, "stage", [0, 0], &words).unwrap()[4..6], [7, 0]);
+    assert_eq!(probe(Forward, "stage", [1, 0], &words).unwrap()[4..6], [7, POISON]);
+}
+
+#[test]
+fn ldmatrix_and_mma_multiply_matrices() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut random = |len| (0..len).map(|_| rng.i8(..) as f32).collect::<Vec<_>>();
+    let (a, b, c) = (random(256), random(128), random(128));
+    let bits = |value: f32| u32::from(bf16::from_f32(value).to_bits());
+    let pairs = a.chunks(2).chain(b.chunks(2)).map(|pair| bits(pair[0]) | bits(pair[1]) << 16);
+    let words: Vec<u32> = pairs.chain(c.iter().map(|value| value.to_bits())).collect();
+    let dot = |i: usize| (0..16).map(|k| a[i / 8 * 16 + k] * b[i % 8 * 16 + k]).sum::<f32>();
+    let expected: Vec<f32> = (0..128).map(|i| c[i] + 2.0 * dot(i)).collect();
+    for order in [Forward, Reverse] {
+        let result = probe(order, "multiply", [0, 2], &words).unwrap();
+        assert_eq!(cast_slice::<u32, f32>(&result[192..]), expected);
+    }
+    assert_fails(probe(Forward, "multiply", [1, 1], &words), "misaligned");
+}
+
+#[test]
+fn intrinsics_follow_the_instruction_set() {
+    for order in [Forward, Reverse] {
+        let result = probe(order, "intrinsics", [0, 0], &[0; 256]).unwrap();
+        for (lane, result) in (0u32..).zip(result.chunks(8)) {
+            let expected = [
+                lane ^ 5,
+                lane.checked_sub(3).unwrap_or(lane),
+                0x1111_1111,
+                0x3f82_3f80,
+                if lane % 2 == 0 { 8f32.to_bits() } else { 0 },
+                lane.leading_zeros() + 100,
+                2f32.to_bits(),
+                lane.clamp(2, 5),
+            ];
+            assert_eq!(result, expected);
+        }
+    }
+}
+
+#[test]
+fn stray_and_misaligned_accesses_are_errors() {
+    let poke = |flaw, word| probe(Forward, "poke", [flaw, word], &[0; 10]);
+    assert!(poke(0, 9).is_ok() && poke(1, 255).is_ok() && poke(2, 4).is_ok());
+    assert_fails(poke(0, 10), "wrote outside the allocation of 40 bytes");
+    assert_fails(poke(0, 64), "illegal access");
+    assert_fails(poke(1, 256), "illegal access");
+    assert_fails(poke(2, 2), "misaligned");
+}
+
+#[test]
+fn memory_starts_as_poison_and_runs_out() {
+    let mut gpu = open(Forward);
+    let bytes = gpu.memory().unwrap().free - 100;
+    let start = gpu.alloc(bytes).unwrap();
+    assert_eq!(start % 256, 0);
+    assert!(matches!(gpu.alloc(101), Err(CudaError::Memory(_))));
+    gpu.zero(start + 4, bytes - 8).unwrap();
+    assert_eq!(read(&mut gpu, start, 2).unwrap(), [POISON, 0]);
+    assert_eq!(read(&mut gpu, start + bytes as u64 - 8, 2).unwrap(), [0, POISON]);
+    assert_fails(gpu.upload(start + bytes as u64 - 1, &[0; 2]), "no allocation holds");
+}
+
+#[test]
+fn a_launch_that_a_gpu_would_refuse_is_refused() {
+    let mut gpu = open(Forward);
+    let good = one_block("poke");
+    assert_fails(gpu.launch(&good, &[0; 12]), "params are 16 bytes");
+    assert_fails(gpu.launch(&Launch { threads: 64, ..good }, &[0; 16]), "at most 32 threads");
+    assert_fails(gpu.launch(&Launch { grid: [0, 1], ..good }, &[0; 16]), "grid");
+    assert_fails(gpu.launch(&Launch { shared_bytes: 100 << 10, ..good }, &[0; 16]), "shared");
+    assert_fails(gpu.launch(&Launch { kernel: "other", ..good }, &[0; 16]), "no such kernel");
+}
+
+#[test]
+fn a_download_does_not_wait_for_later_work_and_a_fault_stays() {
+    let mut gpu = open(Forward);
+    let data = gpu.alloc(4).unwrap();
+    gpu.start_download(data, 4).unwrap();
+    gpu.launch(&one_block("poke"), bytes_of(&Probe { data, flaw: 0, count: 64 })).unwrap();
+    assert!(gpu.finish_download().is_ok());
+    assert_fails(read(&mut gpu, data, 1), "kernel poke");
+    assert_fails(gpu.alloc(4), "kernel poke");
+}
+
+#[test]
+fn a_graph_runs_only_when_replayed() {
+    let mut gpu = open(Reverse);
+    let data = gpu.alloc(4).unwrap();
+    gpu.zero(data, 4).unwrap();
+    gpu.begin_capture().unwrap();
+    let launch = Launch { kernel: "count_threads", grid: [3, 2], threads: 1024, shared_bytes: 0 };
+    gpu.launch(&launch, bytes_of(&Probe { data, flaw: 0, count: 1 })).unwrap();
+    let graph = gpu.end_capture().unwrap();
+    for replays in 0..3 {
+        assert_eq!(read(&mut gpu, data, 1).unwrap(), [replays * 6 * 1024]);
+        gpu.replay(graph).unwrap();
+    }
+}
+
+#[test]
+fn capture_refuses_everything_but_launches() {
+    let mut gpu = open(Forward);
+    let data = gpu.alloc(4).unwrap();
+    gpu.begin_capture().unwrap();
+    assert_fails(gpu.alloc(4), "during capture");
+    assert_fails(gpu.upload(data, &[0]), "during capture");
+    assert_fails(gpu.start_download(data, 4), "during capture");
+    assert_fails(gpu.finish_download(), "during capture");
+    assert_fails(gpu.end_capture(), "spoiled");
+}

@@ -1,0 +1,90 @@
+//! One stream of one GPU, behind a trait whose two sides are the driver and the emulator.
+
+mod driver;
+#[cfg(feature = "emulator")]
+mod emulator;
+
+use crate::CudaError;
+
+/// Where the kernels run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// The GPU with this ordinal.
+    Device(usize),
+    /// The CPU, for tests. It needs the cargo feature `emulator`.
+    Emulator(ThreadOrder),
+}
+
+/// The order in which the emulator runs lanes, warps and blocks. A race shows in one or the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ThreadOrder {
+    Forward,
+    Reverse,
+}
+
+pub(crate) fn open(target: Target) -> Result<Box<dyn Gpu>, CudaError> {
+    match target {
+        Target::Device(ordinal) => Ok(Box::new(driver::Driver::open(ordinal)?)),
+        #[cfg(feature = "emulator")]
+        Target::Emulator(order) => Ok(Box::new(emulator::Emulator::open(order)?)),
+        #[cfg(not(feature = "emulator"))]
+        Target::Emulator(_) => Err(CudaError::Unusable(
+            "this build has no CUDA emulator; build with `--features cuda-emulator`".into(),
+        )),
+    }
+}
+
+/// An address in device memory.
+pub(crate) type DevicePtr = u64;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Properties {
+    pub name: String,
+    /// Names the hardware's arithmetic: `sm90`, say, or `emulator`.
+    pub architecture: String,
+    pub multiprocessors: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Memory {
+    pub free: usize,
+    pub total: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Launch {
+    pub kernel: &'static str,
+    pub grid: [u32; 2],
+    pub threads: u32,
+    /// Up to [`MAX_SHARED_BYTES`].
+    pub shared_bytes: u32,
+}
+
+/// What a block may have on every supported GPU.
+pub(crate) const MAX_SHARED_BYTES: u32 = 99 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Graph(usize);
+
+/// Work runs in the order of these calls, and only `finish_download` must wait for it. Between
+/// `begin_capture` and `end_capture`, only `launch` is allowed.
+pub(crate) trait Gpu {
+    fn properties(&self) -> &Properties;
+    fn memory(&self) -> Result<Memory, CudaError>;
+
+    /// Uninitialized memory, aligned to 256 bytes, that lives as long as `self`.
+    fn alloc(&mut self, bytes: usize) -> Result<DevicePtr, CudaError>;
+    fn zero(&mut self, start: DevicePtr, bytes: usize) -> Result<(), CudaError>;
+    /// Takes its own copy of `bytes`, of any size.
+    fn upload(&mut self, to: DevicePtr, bytes: &[u8]) -> Result<(), CudaError>;
+    /// Queues a copy to the host, of what the memory holds at this point of the stream.
+    fn start_download(&mut self, from: DevicePtr, bytes: usize) -> Result<(), CudaError>;
+    /// Waits for the oldest download, and not for work queued after it.
+    fn finish_download(&mut self) -> Result<Vec<u8>, CudaError>;
+
+    /// `params` is the kernel's one argument, a struct.
+    fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError>;
+    fn begin_capture(&mut self) -> Result<(), CudaError>;
+    fn end_capture(&mut self) -> Result<Graph, CudaError>;
+    fn replay(&mut self, graph: Graph) -> Result<(), CudaError>;
+}

@@ -113,6 +113,19 @@ def test_every_spelling_of_a_config_gives_the_same_logprobs(tmp_path):
             assert server.score(PROMPT) == expected, spelling
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_theta": 5e5, "rope_scaling": LLAMA3},
+        {"rope_theta": 5e5, "rope_parameters": YARN, "original_max_position_embeddings": 32},
+        {"rope_parameters": YARN | {"rope_theta": 1e4, "truncate": None}},
+    ],
+)
+def test_a_mixed_config_means_what_it_does_to_transformers(tmp_path, changes):
+    edit_config(save_tiny(tmp_path), **changes)
+    assert_matches_transformers(tmp_path, PROMPT)
+
+
 def test_an_unknown_rope_type_is_refused_by_name(tmp_path):
     edit_config(save_tiny(tmp_path), rope_parameters={"rope_type": "longrope"})
     with pytest.raises(RuntimeError, match='"longrope" is not supported'), serve(tmp_path):

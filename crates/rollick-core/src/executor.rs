@@ -13,7 +13,7 @@ pub trait Executor {
     fn capacity(&self) -> Capacity;
 
     /// Names the arithmetic. Executors with the same name give the same bits.
-    fn numerics(&self) -> &'static str;
+    fn numerics(&self) -> String;
 
     /// The hardware in use, in words.
     fn describe(&self) -> String;
@@ -36,6 +36,15 @@ pub struct Capacity {
     pub max_in_flight: usize,
     /// The most [`StepPlan::steps`] may be.
     pub decode_steps: usize,
+}
+
+/// What a device can do at best.
+#[derive(Clone, Copy, Debug)]
+pub struct Ceilings {
+    /// Operations a second, from registers. A multiply-add is two.
+    pub flops: f64,
+    /// Bytes read from memory a second.
+    pub bandwidth: f64,
 }
 
 /// One launch of the model. A row is one token of one sequence.
@@ -121,4 +130,6 @@ pub struct StepOutput {
     /// Zero to [`StepPlan::steps`] tokens for each pick.
     pub picks: Vec<Vec<Result<Token, NonFinite>>>,
     pub scores: Vec<Result<Token, NonFinite>>,
+    /// The steps were replays of a captured graph.
+    pub graphed: bool,
 }

@@ -10,8 +10,8 @@ mod scheduler;
 mod sequence;
 
 pub use executor::{
-    BlockCopy, Capacity, Chunk, Executor, ExecutorError, NonFinite, Pick, Score, Slot, SlotInit,
-    StepOutput, StepPlan,
+    BlockCopy, Capacity, Ceilings, Chunk, Executor, ExecutorError, NonFinite, Pick, Score, Slot,
+    SlotInit, StepOutput, StepPlan,
 };
 pub use noise::{MAX_SAFE_SEED, Noise, derive_seed};
 pub use output::{Finish, FinishReason, Logprob, StopReason, Token};

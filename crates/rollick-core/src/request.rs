@@ -72,6 +72,16 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// What the logits are multiplied by when sampling.
+    pub fn scale(&self) -> f32 {
+        self.temperature.recip().min(f32::MAX)
+    }
+
+    /// Min-p keeps the logits that are at least the largest plus this.
+    pub fn min_p_reach(&self) -> f64 {
+        libm::log(self.min_p.into()) * f64::from(self.temperature)
+    }
+
     pub fn has_penalties(&self) -> bool {
         self.repetition_penalty != 1.0
             || self.presence_penalty != 0.0

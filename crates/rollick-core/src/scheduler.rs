@@ -66,7 +66,9 @@ pub struct Stats {
     pub kv_blocks_held: usize,
     /// Blocks that have ever been written.
     pub kv_blocks_touched: usize,
-    pub steps: u64,
+    /// Steps that replayed a graph, and the rest.
+    pub graph_steps: u64,
+    pub eager_steps: u64,
     /// Rows planned, recomputed ones included.
     pub computed_tokens: u64,
     pub generated_tokens: u64,
@@ -81,6 +83,7 @@ pub struct Stats {
 struct Launch {
     parts: Vec<Part>,
     copy_sources: Vec<BlockId>,
+    steps: usize,
 }
 
 /// One sample's share of a launch.
@@ -172,7 +175,7 @@ impl Scheduler {
             chunk.blocks = start..draft.plan.blocks.len();
             self.counters.computed_tokens += part.positions as u64;
         }
-        self.counters.steps += draft.plan.steps as u64;
+        draft.launch.steps = draft.plan.steps;
         self.in_flight.push_back(draft.launch);
         Some(draft.plan)
     }
@@ -185,6 +188,8 @@ impl Scheduler {
     /// Takes the output of the oldest plan.
     pub fn update(&mut self, output: StepOutput, sink: &mut impl Sink) {
         let launch = self.in_flight.pop_front().expect("a plan is in flight");
+        let Stats { graph_steps, eager_steps, .. } = &mut self.counters;
+        *if output.graphed { graph_steps } else { eager_steps } += launch.steps as u64;
         launch.copy_sources.into_iter().for_each(|id| self.pool.release(id));
         let (mut picks, mut scores) = (output.picks.into_iter(), output.scores.into_iter());
         for part in launch.parts {

@@ -62,7 +62,7 @@ impl Fake {
             }
         }
         let score = |score: &Score| Ok(Token { id: score.target, ..Token::default() });
-        StepOutput { picks, scores: plan.scores.iter().map(score).collect() }
+        StepOutput { picks, scores: plan.scores.iter().map(score).collect(), graphed: false }
     }
 
     fn forward(&mut self, plan: &StepPlan, step: usize) {
@@ -300,7 +300,7 @@ fn a_group_larger_than_the_batch_shares_one_prefill() {
         rig.add(request);
         let stats = rig.drain();
         assert_eq!(stats.computed_tokens as usize, prompt_len - 1 + 256);
-        assert!(stats.steps <= 256 / 32 + 2, "{} steps", stats.steps);
+        assert!(stats.eager_steps <= 256 / 32 + 2, "{} steps", stats.eager_steps);
     }
 }
 

@@ -3,6 +3,8 @@
 use std::hint::black_box;
 use std::time::Instant;
 
+use rollick_core::Ceilings;
+
 use crate::memory::{CpuError, Grid};
 use crate::pool::{Pool, share};
 use crate::simd::{Isa, LANES, Lanes, Simd, vectorized, with_simd};
@@ -10,14 +12,6 @@ use crate::simd::{Isa, LANES, Lanes, Simd, vectorized, with_simd};
 /// Far larger than the caches.
 const BUFFER_BYTES: usize = 512 << 20;
 const ROUNDS: usize = 12;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Ceilings {
-    /// f32 operations a second, from registers. A multiply-add is two.
-    pub flops: f64,
-    /// Bytes read from memory a second.
-    pub bandwidth: f64,
-}
 
 /// The best of several rounds, on all threads.
 pub fn measure_ceilings(isa: Isa, threads: Option<usize>) -> Result<Ceilings, CpuError> {

@@ -71,8 +71,8 @@ impl<S: Simd> Executor for CpuExecutor<S> {
         Capacity { kv_blocks: self.kv_blocks, max_in_flight: 1, decode_steps: 1 }
     }
 
-    fn numerics(&self) -> &'static str {
-        NUMERICS
+    fn numerics(&self) -> String {
+        NUMERICS.into()
     }
 
     fn describe(&self) -> String {

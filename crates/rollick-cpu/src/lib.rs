@@ -18,7 +18,7 @@ mod simd;
 mod step;
 mod tile;
 
-pub use ceilings::{Ceilings, measure_ceilings};
+pub use ceilings::measure_ceilings;
 pub use executor::{CpuConfig, executor};
 pub use memory::CpuError;
 pub use simd::Isa;

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
 use rollick_core::{
-    BLOCK_SIZE, Executor, ExecutorError, Limits, Request, RequestError, RequestId, SchedulerConfig,
-    Stats, ValidRequest, derive_seed,
+    BLOCK_SIZE, Executor, ExecutorError, Limits, Request, RequestError, RequestId, SamplingParams,
+    SchedulerConfig, Stats, ValidRequest, derive_seed,
 };
 use rollick_text::Tokenizer;
 
@@ -37,7 +37,7 @@ pub struct EngineInfo {
     /// Identifies the weights, and the parts of the config that change the logits.
     pub fingerprint: String,
     /// Names the arithmetic. With the same fingerprint and numerics, replay is exact.
-    pub numerics: &'static str,
+    pub numerics: String,
     /// The back end, in words.
     pub device: String,
     pub limits: Limits,
@@ -140,10 +140,15 @@ impl Engine {
         self.send(Command::ResetPrefixCache)
     }
 
-    fn validate(&self, request: Request) -> Result<ValidRequest, RequestError> {
-        if !request.params.stop.is_empty() && self.tokenizer.is_none() {
-            let problem = "needs a tokenizer, and the model has no tokenizer.json".into();
-            return Err(RequestError { param: "stop", problem });
+    fn validate(&self, mut request: Request) -> Result<ValidRequest, RequestError> {
+        let SamplingParams { stop, stop_token_ids, .. } = &mut request.params;
+        for text in stop {
+            let Some(tokenizer) = &self.tokenizer else {
+                let problem = "needs a tokenizer, and the model has no tokenizer.json".into();
+                return Err(RequestError { param: "stop", problem });
+            };
+            // A special token is left out of the text, where it could never match.
+            stop_token_ids.extend(tokenizer.special_token_id(text));
         }
         request.validate(&self.info.limits, random_seed())
     }

@@ -14,6 +14,11 @@ pub enum EngineError {
     /// Only this request failed.
     #[error("cannot turn tokens into text: {0}")]
     Text(String),
+    /// Only this request failed.
+    #[error(
+        "the results passed 1 GiB; lower n, max_tokens or logprobs, or narrow the sampling mask"
+    )]
+    TooLarge,
     /// The engine was dropped or has failed, and serves nothing more.
     #[error("the engine has stopped")]
     Stopped,

@@ -12,11 +12,15 @@ use crate::{Completion, EngineError, RequestOutput};
 
 pub(crate) type Reply = flume::Sender<Result<RequestOutput, EngineError>>;
 
+/// Each of `n`, the length and the lists of a token has a limit, but their product needs one too.
+const MAX_RESULT_BYTES: usize = 1 << 30;
+
 /// A request that has samples still to finish.
 pub(crate) struct Open {
     output: RequestOutput,
     error: Option<EngineError>,
     unfinished: u32,
+    bytes: usize,
     /// Only stop strings need text on the engine's thread.
     streams: HashMap<u32, TextStream>,
     reply: Reply,
@@ -37,7 +41,14 @@ impl Open {
             cached_tokens: 0,
             decoding,
         };
-        Self { output, error: None, unfinished: request.n, streams: HashMap::new(), reply }
+        Self {
+            output,
+            error: None,
+            unfinished: request.n,
+            bytes: 0,
+            streams: HashMap::new(),
+            reply,
+        }
     }
 }
 
@@ -70,7 +81,15 @@ impl Sink for Results {
     }
 
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
-        let Open { output, streams, error, .. } = self.get(sample.request);
+        let Open { output, streams, error, bytes, .. } = self.get(sample.request);
+        *bytes += size_of::<Token>() + size_of_val(&*token.top) + size_of_val(&*token.mask);
+        if *bytes > MAX_RESULT_BYTES {
+            *error = Some(EngineError::TooLarge);
+        }
+        if error.is_some() {
+            // The request fails, so this sample need not go on.
+            return Some(String::new());
+        }
         let id = token.id;
         output.completions[sample.index as usize].tokens.push(token);
         let decoding = output.decoding.as_ref().filter(|decoding| decoding.has_stop_strings())?;
@@ -78,9 +97,8 @@ impl Sink for Results {
         match stream.or_insert_with(|| decoding.stream(&output.prompt_token_ids)).push(id) {
             Ok(stop) => stop.map(str::to_owned),
             Err(cause) => {
-                // The request fails, so this sample need not go on.
                 *error = Some(cause.into());
-                Some(String::new())
+                None
             }
         }
     }
@@ -102,5 +120,27 @@ impl Sink for Results {
         if open.unfinished == 0 {
             self.finished.extend(self.open.remove(&sample.request));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rollick_core::{Limits, Request};
+
+    use super::*;
+
+    #[test]
+    fn a_request_whose_results_pass_the_limit_is_stopped_and_fails() {
+        let limits = Limits { vocab_size: 2, max_model_len: 9, eos_token_ids: vec![] };
+        let request = Request::new(vec![0], Default::default()).validate(&limits, 0).unwrap();
+        let sample = SampleId { request: RequestId { priority: 0, arrival: 0 }, index: 0 };
+        let (mut results, (reply, output)) = (Results::default(), flume::bounded(1));
+        results.open(sample.request, Open::new(&request, None, reply));
+        // Zeroed pages that nothing touches take no memory.
+        let half = || Token { mask: vec![0; MAX_RESULT_BYTES / 8], ..Token::default() };
+        assert_eq!([(); 2].map(|()| results.token(sample, half()).is_some()), [false, true]);
+        results.finish(sample, Ok(FinishReason::Stop.into()), 0);
+        results.deliver();
+        assert_eq!(output.recv().unwrap().unwrap_err(), EngineError::TooLarge);
     }
 }

@@ -68,6 +68,8 @@ struct Fields {
     tie_word_embeddings: Option<bool>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
+    is_causal: Option<bool>,
+    original_max_position_embeddings: Option<f64>,
     rope_theta: Option<f64>,
     rope_scaling: Option<RopeFields>,
     rope_parameters: Option<RopeFields>,
@@ -203,6 +205,9 @@ impl Fields {
         if let Some(name) = self.hidden_act.as_deref().filter(|&n| n != "silu" && n != "swish") {
             return Err(format!("hidden_act {name:?} is not supported; only silu is"));
         }
+        if self.is_causal == Some(false) {
+            return Err("is_causal is false, and only causal attention is supported".into());
+        }
         let (rope, max_position_embeddings) = self.rope(family, head_dim)?;
         let windows = self.windows(family)?;
         let attention_bias =
@@ -234,9 +239,20 @@ impl Fields {
     fn rope(&self, family: Family, head_dim: usize) -> Result<(Rope, usize), String> {
         let plain = RopeFields::default();
         let parameters = self.rope_parameters.as_ref().unwrap_or(&plain);
-        // A `rope_scaling` added to a newer config wins, as in transformers, but keeps its theta.
+        // A `rope_scaling` added to a newer config wins, as in transformers.
         let fields = self.rope_scaling.as_ref().filter(|&f| *f != plain).unwrap_or(parameters);
-        let theta = fields.rope_theta.or(self.rope_theta).or(parameters.rope_theta);
+        let mut fields = fields.clone();
+        fields.original_max_position_embeddings =
+            self.original_max_position_embeddings.or(fields.original_max_position_embeddings);
+        let theta = fields.rope_theta.or(self.rope_theta).or_else(|| {
+            parameters.rope_theta.inspect(|theta| {
+                tracing::warn!(
+                    "config.json has a rope_scaling beside rope_parameters. Rollick keeps rope_theta \
+                     {theta}, but transformers falls back to 10000, so a trainer would disagree; \
+                     merge the two into rope_parameters"
+                );
+            })
+        });
         let partial = fields.partial_rotary_factor.or(self.partial_rotary_factor);
         if let Some(factor) = partial.filter(|&factor| factor != 1.0) {
             return Err(format!("partial_rotary_factor {factor} is not supported; only 1 is"));

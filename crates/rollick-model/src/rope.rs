@@ -6,7 +6,7 @@
 
 use std::f64::consts::TAU;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 /// The `rope_parameters` or `rope_scaling` object of a config.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -17,7 +17,7 @@ pub(crate) struct RopeFields {
     pub rope_theta: Option<f64>,
     pub partial_rotary_factor: Option<f64>,
     factor: Option<f64>,
-    original_max_position_embeddings: Option<f64>,
+    pub original_max_position_embeddings: Option<f64>,
     low_freq_factor: Option<f64>,
     high_freq_factor: Option<f64>,
     attention_factor: Option<f64>,
@@ -25,9 +25,15 @@ pub(crate) struct RopeFields {
     mscale_all_dim: Option<f64>,
     beta_fast: Option<f64>,
     beta_slow: Option<f64>,
+    /// Absent is true and null is false.
+    #[serde(default, deserialize_with = "present")]
     truncate: Option<bool>,
     full_attention: Option<serde_json::Value>,
     sliding_attention: Option<serde_json::Value>,
+}
+
+fn present<'de, D: Deserializer<'de>>(value: D) -> Result<Option<bool>, D::Error> {
+    Option::deserialize(value).map(|flag| flag.or(Some(false)))
 }
 
 /// Rotates element `i` of a head with element `i + head_dim / 2`.

@@ -30,6 +30,7 @@ fn an_unsupported_config_is_refused_by_name() {
         ("model_type", json!("gpt2"), "gpt2"),
         ("architectures", json!(["LlamaForSequenceClassification"]), "SequenceClassification"),
         ("quantization_config", json!({"quant_method": "awq"}), "awq"),
+        ("is_causal", json!(false), "is_causal"),
         ("hidden_act", json!("gelu"), "gelu"),
         ("rope_scaling", json!({"type": "longrope"}), "longrope"),
         ("rope_parameters", json!({"rope_type": "dynamic", "factor": 2}), "dynamic"),

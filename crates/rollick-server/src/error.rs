@@ -35,6 +35,7 @@ impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
         match error {
             EngineError::Request(error) => Self::bad_request(error.param, &error.problem),
+            EngineError::TooLarge => Self::new(StatusCode::BAD_REQUEST, None, error),
             EngineError::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, None, error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, None, error),
         }

@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use axum::Json;
 use axum::extract::State;
 use axum::extract::rejection::JsonRejection;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use rollick_core::{FinishReason, Request, SamplingParams, StopReason};
 use rollick_engine::{Completion, Engine, random_seed};
 use serde::{Deserialize, Serialize};
@@ -61,6 +61,7 @@ struct Usage {
 /// A client that leaves drops this future, and with it the request.
 pub(crate) async fn handle(
     State(engine): State<Arc<Engine>>,
+    headers: HeaderMap,
     body: Result<Json<GenerateRequest>, JsonRejection>,
 ) -> Result<Json<GenerateResponse>, ApiError> {
     let GenerateRequest {
@@ -100,7 +101,9 @@ pub(crate) async fn handle(
         sampling_mask: with_mask
             .then(|| completion.tokens.into_iter().map(|token| token.mask).collect()),
     };
-    let request_id = request_id.unwrap_or_else(|| format!("{:013x}", random_seed()));
+    let header =
+        headers.get("x-request-id").map(|id| String::from_utf8_lossy(id.as_bytes()).into());
+    let request_id = header.or(request_id).unwrap_or_else(|| format!("{:013x}", random_seed()));
     Ok(Json(GenerateResponse {
         request_id: format!("generate-tokens-{request_id}"),
         model: served.clone(),

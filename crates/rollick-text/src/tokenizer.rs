@@ -36,6 +36,12 @@ impl Tokenizer {
         self.eos_token_id
     }
 
+    /// The id of `text`, if it is exactly a special token.
+    pub fn special_token_id(&self, text: &str) -> Option<u32> {
+        let special = self.inner.get_added_vocabulary().is_special_token(text);
+        self.inner.token_to_id(text).filter(|_| special)
+    }
+
     /// Never truncates or pads, whatever tokenizer.json says.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TextError> {
         match self.inner.encode_fast(text, add_special_tokens) {

@@ -90,5 +90,10 @@ fn setup(dir: &Path, name: String, config: &EngineConfig) -> Result<Setup, LoadE
 fn eos_token_ids(config: &ModelConfig, tokenizer: Option<&Tokenizer>) -> Vec<u32> {
     let first = tokenizer.and_then(Tokenizer::eos_token_id);
     let others = config.eos_token_ids.iter().copied().filter(|&id| Some(id) != first);
-    first.into_iter().chain(others).filter(|&id| (id as usize) < config.vocab_size).collect()
+    let (ids, outside): (Vec<_>, Vec<_>) =
+        first.into_iter().chain(others).partition(|&id| (id as usize) < config.vocab_size);
+    if !outside.is_empty() {
+        tracing::warn!("the EOS ids {outside:?} are outside the vocabulary, and can stop nothing");
+    }
+    ids
 }

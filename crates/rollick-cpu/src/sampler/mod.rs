@@ -86,7 +86,7 @@ impl<S: Simd> Sampler<S> {
 
         let greedy = selection.temperature == 0.0;
         if !greedy {
-            drawn.scale = selection.temperature.recip().min(f32::MAX);
+            drawn.scale = selection.scale();
         }
         self.weights.fill(s, &drawn);
         if !greedy {
@@ -138,10 +138,7 @@ impl<S: Simd> Sampler<S> {
         if selection.top_p < 1.0 {
             drawn.floor = self.search.nucleus(s, drawn, &self.weights, selection.top_p.into());
         }
-        if selection.min_p > 0.0 {
-            let reach = libm::log(selection.min_p.into()) * f64::from(selection.temperature);
-            drawn.floor = drawn.floor.max((f64::from(drawn.max) + reach) as f32);
-        }
+        drawn.floor = drawn.floor.max((f64::from(drawn.max) + selection.min_p_reach()) as f32);
     }
 
     fn describe(&mut self, of: &Distribution, total: u64, id: u32, top: u32) -> Token {

@@ -1,5 +1,6 @@
 //! The `rollick` binary, run on tiny random models.
 
+mod bench;
 mod faults;
 mod flags;
 mod prompt;

@@ -127,7 +127,7 @@ fn the_report_of_bad_rows_is_bounded() {
 #[test]
 fn a_row_that_likely_means_something_else_gets_one_warning() {
     let workspace = Workspace::new();
-    let rows = r#"{"prompt": "a", "temperature": 0}
+    let rows = r#"{"prompt": "a", "temperature": 0, "seed": 1}
         {"messages": [{"role": "user", "content": "2+2"}, {"role": "assistant", "content": "4"}]}
         {"messages": [{"role": "User", "content": "2+2"}]}
         "#;
@@ -136,6 +136,6 @@ fn a_row_that_likely_means_something_else_gets_one_warning() {
     assert!(stderr.contains("line 1 and any like it: `temperature` is only kept as metadata"));
     assert!(stderr.contains("line 2 and any like it: its last message is the assistant's"));
     assert!(stderr.contains("line 3 and any like it: a role is none of system, "));
-    assert_eq!(stderr.matches("WARN").count(), 3);
+    assert_eq!(stderr.matches("WARN").count(), 4);
     assert!(!stderr.contains('\u{1b}'), "logs have no colour codes");
 }

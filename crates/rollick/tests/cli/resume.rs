@@ -104,7 +104,7 @@ fn a_changed_flag_is_named_and_the_file_is_left_alone() {
         ("--logprobs 1", "--logprobs was unset and is now 1"),
         ("--raw", "--raw, --chat-template-kwargs"),
         (r#"--chat-template-kwargs {"speaker":"ai"}"#, "--raw, --chat-template-kwargs"),
-        ("--shard 0/2", "line 4: it is sample 0 of record 1, not sample 0 of record 2: --shard"),
+        ("--shard 0/2", "--shard was unset and is now 0/2"),
         ("--max-model-len 24", "the context changed"),
     ] {
         assert_refused(&workspace, cut, &format!("{FLAGS} {flags}"), words);

@@ -97,6 +97,7 @@ fn a_line_says_what_stopped_it() {
         ("--allowed-token-ids 257", json!([[EOS], "", "stop", null])),
         ("--allowed-token-ids 257 --ignore-eos", json!([[EOS, EOS, EOS], "", "length", null])),
         ("--allowed-token-ids 97 --stop-token-ids 97", json!([[97], "a", "stop", 97])),
+        ("--allowed-token-ids 257 --ignore-eos --stop </s>", json!([[EOS], "", "stop", EOS])),
         ("--allowed-token-ids 97 --stop b --stop aa", json!([[97, 97], "", "stop", "aa"])),
     ] {
         let line = &parse(&workspace.generate(&format!("--max-tokens 3 {flags}")))[0];
@@ -122,7 +123,10 @@ fn shards_together_are_the_whole_run() {
     let flags = "-n 2 --seed 3 --max-tokens 4 --skip-bad-rows";
     let shards = [0, 1, 2].map(|index| workspace.generate(&format!("{flags} --shard {index}/3")));
     assert_eq!(column(&parse(&shards[0]), "record"), json!([0, 0, 6, 6]));
-    let mut merged: Vec<_> = shards.iter().flat_map(|shard| shard.split_inclusive('\n')).collect();
+    let unmarked = [0, 1, 2].map(|i| shards[i].replace(&format!(r#""shard":"{i}/3","#), ""));
+    assert_ne!(unmarked, shards);
+    let mut merged: Vec<_> =
+        unmarked.iter().flat_map(|shard| shard.split_inclusive('\n')).collect();
     merged.sort_by_key(|line| parse(line)[0]["record"].as_u64());
     assert_eq!(merged.concat(), workspace.generate(flags));
 }

@@ -36,10 +36,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let place = |number: u64| format!("{name}, line {number}");
     let jobs = lines.map(|line| -> Result<_> {
         let Line { number, text } = line?;
-        let parsed = text.map_err(|e| anyhow!(e)).and_then(|text| Rollout::parse(text.as_bytes()));
-        let stored = parsed.with_context(|| place(number))?;
+        let text = text.map_err(|e| anyhow!(e)).with_context(|| place(number))?;
+        let stored = Rollout::parse(text.as_bytes()).with_context(|| place(number))?;
         let request = request(&stored);
-        Ok(((number, stored), request))
+        Ok(((number, stored, text.len()), request))
     });
     // The wrong file should not cost the wait for a model.
     let mut jobs = jobs.peekable();
@@ -49,8 +49,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let engine = window::load(&args.model, args.engine)?;
     let mut progress = Progress::spinner("lines replayed");
     let (mut replayed, mut tokens, mut differing) = (0, 0, 0);
-    for job in window::in_order(&engine, jobs) {
-        let ((number, stored), outcome) = job?;
+    for job in window::in_order(&engine, jobs, |&(.., bytes)| bytes) {
+        let ((number, stored, _), outcome) = job?;
         replayed += 1;
         tokens += stored.sample.token_ids.len() as u64;
         progress.advance();

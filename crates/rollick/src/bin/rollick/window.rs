@@ -9,6 +9,9 @@ use rollick::{Engine, EngineConfig, EngineError, Pending, Request, RequestOutput
 /// Samples submitted ahead, in batches. Those behind a long one keep the batch full meanwhile.
 const BATCHES_AHEAD: usize = 8;
 
+/// Bytes of lines held ahead. It binds only when rows are large, as those of code datasets are.
+const BYTES_AHEAD: usize = 64 << 20;
+
 /// Enough for a shared system prompt. A file's other tokens are seldom seen twice, and keeping them
 /// would grow memory to the whole KV cache.
 const IDLE_CACHE_TOKENS: usize = 4096;
@@ -25,6 +28,7 @@ pub fn load(model: &str, config: EngineConfig) -> Result<Engine> {
 pub fn in_order<T>(
     engine: &Engine,
     jobs: impl Iterator<Item = Result<(T, Request)>>,
+    bytes_of: impl Fn(&T) -> usize,
 ) -> impl Iterator<Item = Result<(T, Outcome)>> {
     let capacity = BATCHES_AHEAD * engine.info().max_num_seqs;
     let (mut jobs, mut window, mut held) = (jobs.fuse(), VecDeque::new(), 0);
@@ -33,7 +37,10 @@ pub fn in_order<T>(
             && let Some(job) = jobs.next()
         {
             // An error fills the window, so that nothing is read past it.
-            let samples = job.as_ref().map_or(capacity, |(_, request)| request.params.n as usize);
+            let samples = job.as_ref().map_or(capacity, |(tag, request)| {
+                // A large job counts as the samples whose share of the bytes it takes.
+                (request.params.n as usize).max(bytes_of(tag) * capacity / BYTES_AHEAD)
+            });
             held += samples;
             window.push_back((samples, job.map(|(tag, request)| (tag, engine.submit(request)))));
         }

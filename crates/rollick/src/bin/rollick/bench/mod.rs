@@ -9,7 +9,8 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use rollick::{Engine, EngineConfig};
-use rollick_cpu::{Ceilings, Isa, measure_ceilings};
+use rollick_core::Ceilings;
+use rollick_cpu::{Isa, measure_ceilings};
 use rollick_model::{Linear, Model};
 use serde::Serialize;
 

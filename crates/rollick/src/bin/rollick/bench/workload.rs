@@ -1,7 +1,7 @@
 //! The benchmark's workloads, and the least time that each can take.
 
 use rollick::{Request, SamplingParams};
-use rollick_cpu::Ceilings;
+use rollick_core::Ceilings;
 use rollick_model::ModelConfig;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]

@@ -23,6 +23,7 @@ pub struct Plan<'a> {
     pub engine: &'a EngineInfo,
     pub model: String,
     pub seed: u64,
+    pub shard: Option<String>,
 }
 
 /// Consecutive samples of one prompt.
@@ -46,6 +47,7 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
         // The same weights may have moved, and the file should not show it.
         model: earlier.model.unwrap_or_else(|| args.model.clone()),
         seed: args.sampling.seed.or(earlier.seed).unwrap_or_else(sampling::draw_seed),
+        shard: args.shard.map(|shard| shard.to_string()),
     };
     let (output, done) = match existing {
         Some(output) => {
@@ -64,7 +66,8 @@ fn write_rest(engine: &Engine, plan: &Plan, mut output: Output, done: u64) -> Re
     let mut tokens = 0;
     let jobs =
         plan.groups(done)?.map(|group| group.map(|group| (group.clone(), plan.request(group))));
-    for job in window::in_order(engine, jobs) {
+    let bytes = |(prompt, _): &Group| prompt.metadata.get().len() + 4 * prompt.token_ids.len();
+    for job in window::in_order(engine, jobs, bytes) {
         let ((prompt, samples), outcome) = job?;
         let place = || format!("{}, line {}", plan.input.name, prompt.line);
         let result = outcome.with_context(place)?;
@@ -111,13 +114,17 @@ impl Plan<'_> {
     pub fn origin(&self, prompt: &Prompt, sample: u32) -> Origin {
         Origin {
             version: VERSION,
-            run: Run { seed: self.seed, digests: self.input.digests.clone() },
+            run: Run {
+                seed: self.seed,
+                shard: self.shard.clone(),
+                digests: self.input.digests.clone(),
+            },
             record: prompt.record,
             sample,
             seed: self.sample_seed(prompt, sample),
             model: self.model.clone(),
             fingerprint: self.engine.fingerprint.clone(),
-            numerics: self.engine.numerics.into(),
+            numerics: self.engine.numerics.clone(),
             params: self.params.clone(),
             token_limit: prompt.token_limit,
             eos_token_ids: self.engine.limits.eos_token_ids.clone(),

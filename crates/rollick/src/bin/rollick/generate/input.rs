@@ -29,6 +29,12 @@ pub struct Shard {
     count: u64,
 }
 
+impl std::fmt::Display for Shard {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}/{}", self.index, self.count)
+    }
+}
+
 impl FromStr for Shard {
     type Err = &'static str;
 
@@ -154,10 +160,11 @@ impl<'a> Checker<'a> {
     }
 
     fn prepare(&mut self, row: Row, line: u64, record: u64) -> Result<Result<Prompt, String>> {
-        let Row { content, tools, metadata, doubt } = row;
-        let is_new = |doubt: &String| self.doubts.iter().all(|(_, known)| known != doubt);
-        if let Some(doubt) = doubt.filter(is_new) {
-            self.doubts.push((line, doubt));
+        let Row { content, tools, metadata, doubts } = row;
+        for doubt in doubts {
+            if self.doubts.iter().all(|(_, known)| *known != doubt) {
+                self.doubts.push((line, doubt));
+            }
         }
         Ok(self.encoder.encode(content, tools)?.and_then(|token_ids| {
             absorb(&mut self.prompts, record, &token_ids);

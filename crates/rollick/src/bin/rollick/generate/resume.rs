@@ -63,7 +63,7 @@ fn check_line(line: &[u8], expected: Option<&Origin>, plan: &Plan) -> Result<()>
     };
     check_run(&stored, plan)?;
     let (record, sample) = (stored.record, stored.sample);
-    let cause = "--shard changed, or lines were added, removed or moved";
+    let cause = "lines were added, removed or moved";
     match expected {
         Some(next) if (next.record, next.sample) == (record, sample) => Ok(()),
         Some(next) => bail!(
@@ -96,7 +96,7 @@ fn check_run(stored: &Origin, plan: &Plan) -> Result<()> {
     let (engine, old, new) = (plan.engine, &stored.run.digests, &plan.input.digests);
     let (was, now) = (&stored.fingerprint, &engine.fingerprint);
     ensure!(was == now, "the weights changed: their fingerprint was {was} and is now {now}");
-    let (was, now) = (&stored.numerics, engine.numerics);
+    let (was, now) = (&stored.numerics, &engine.numerics);
     ensure!(
         was == now,
         "the numerics changed from {was} to {now}; use the same release and device as before"
@@ -104,6 +104,9 @@ fn check_run(stored: &Origin, plan: &Plan) -> Result<()> {
     let (was, now) = (&stored.eos_token_ids, &engine.limits.eos_token_ids);
     ensure!(was == now, "the model's EOS ids changed from {was:?} to {now:?}");
     ensure!(old.input == new.input, "the input changed: {} has other rows", plan.input.name);
+    let [was, now] =
+        [&stored.run.shard, &plan.shard].map(|shard| shard.as_deref().unwrap_or("unset"));
+    ensure!(was == now, "the flags changed: --shard was {was} and is now {now}");
     let (was, now) = (stored.run.seed, plan.seed);
     ensure!(was == now, "the flags changed: --seed was {was} and is now {now}");
     ensure!(

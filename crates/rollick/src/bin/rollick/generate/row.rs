@@ -17,12 +17,24 @@ const SHAPE: &str = r#"each line must be one JSON object, such as {"prompt": "Wh
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 
 /// Keys that read as settings, though only flags are.
-const SETTINGS: [&str; 10] = [
+const SETTINGS: &[&str] = &[
+    "allowed_token_ids",
     "chat_template_kwargs",
+    "frequency_penalty",
+    "ignore_eos",
+    "logit_bias",
+    "max_completion_tokens",
     "max_new_tokens",
     "max_tokens",
+    "min_p",
+    "min_tokens",
+    "n",
+    "presence_penalty",
+    "repetition_penalty",
     "sampling_params",
+    "seed",
     "stop",
+    "stop_token_ids",
     "system",
     "system_prompt",
     "temperature",
@@ -41,8 +53,8 @@ pub struct Row {
     pub tools: Option<Vec<Value>>,
     /// An object of the other keys, with their values as the file spells them.
     pub metadata: Box<RawValue>,
-    /// Something that is allowed but seldom meant.
-    pub doubt: Option<String>,
+    /// What is allowed but seldom meant.
+    pub doubts: Vec<String>,
 }
 
 /// What to do with a file that starts with this line, if it is JSON but not JSON Lines.
@@ -70,9 +82,9 @@ impl Row {
         let content = content(&mut fields)?;
         let tools = fields.take("tools").map(|tools| parse_tools(&tools)).transpose()?;
         let tools = tools.filter(|tools| !tools.is_empty());
-        let doubt = doubt(&content, &fields);
+        let doubts = doubts(&content, &fields);
         let metadata = to_raw_value(&fields).expect("the values are JSON");
-        Ok(Self { content, tools, metadata, doubt })
+        Ok(Self { content, tools, metadata, doubts })
     }
 }
 
@@ -124,21 +136,24 @@ fn parse_tools(tools: &RawValue) -> Result<Vec<Value>, String> {
 }
 
 /// The wording never quotes the row, so a file has only a few distinct doubts.
-fn doubt(content: &Content, fields: &Fields) -> Option<String> {
+fn doubts(content: &Content, fields: &Fields) -> Vec<String> {
+    let mut doubts = Vec::new();
     if let Content::Messages(messages) = content {
         let mut roles = messages.iter().filter_map(|message| message["role"].as_str());
         if roles.clone().any(|role| !ROLES.contains(&role)) {
             let usual = ROLES.join(", ");
-            return Some(format!("a role is none of {usual}; the template may drop or misread it"));
+            doubts.push(format!("a role is none of {usual}; the template may drop or misread it"));
         }
         if roles.next_back() == Some("assistant") {
-            return Some(
+            doubts.push(
                 "its last message is the assistant's, so samples are a new turn after it".into(),
             );
         }
     }
-    let key = SETTINGS.iter().find(|key| fields.has(key))?;
-    Some(format!("`{key}` is only kept as metadata, and changes neither prompt nor sampling"))
+    doubts.extend(SETTINGS.iter().filter(|key| fields.has(key)).map(|key| {
+        format!("`{key}` is only kept as metadata, and changes neither prompt nor sampling")
+    }));
+    doubts
 }
 
 fn typed<T: DeserializeOwned>(key: &str, value: &RawValue) -> Result<T, String> {

@@ -55,6 +55,8 @@ pub struct Run {
     /// A string in the file: the user may give one above 2^53, which JSON tools would round.
     #[serde(serialize_with = "to_decimal", deserialize_with = "from_decimal")]
     pub seed: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<String>,
     pub digests: Digests,
 }
 

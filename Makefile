@@ -1,18 +1,30 @@
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint format
+# One set of flags for every build, so that each reuses the last one's dependencies.
+CARGO_FLAGS := --locked --workspace --features rollick/cuda-emulator
 
+.PHONY: test lint format gpu-bundle
+
+# The tests compile the kernels with the NVRTC from PyPI. `auto` must mean the CPU in them.
+test: export LD_LIBRARY_PATH = $(shell echo $(CURDIR)/$(VENV)/lib/python*/site-packages/nvidia/cu13/lib)
+test: export ROLLICK_REQUIRE_NVRTC = 1
+test: export CUDA_VISIBLE_DEVICES =
 test: lint
-	cargo test --locked --workspace
+	cargo test $(CARGO_FLAGS)
+	ROLLICK_TEST_DEVICE=cuda-emulator cargo test $(CARGO_FLAGS) --test engine
+	ROLLICK_TEST_DEVICE=cuda-emulator:reverse cargo test $(CARGO_FLAGS) --test engine
 	$(BIN)/pytest
 
 lint: $(VENV)/installed
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+
+gpu-bundle: $(VENV)/installed
+	$(BIN)/python bench/make_bundle.py
 
 format: $(VENV)/installed
 	cargo fmt --all

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-BINARY = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug" / "rollick"
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+BINARY = Path(os.environ.get("ROLLICK_BINARY", TARGET / "debug" / "rollick"))
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -31,6 +32,11 @@ class Server:
             reply = error
         with reply:
             return reply.status, json.loads(reply.read() or "null")
+
+    def metrics(self) -> dict[str, float]:
+        with urllib.request.urlopen(self.url + "/metrics") as reply:
+            lines = [line for line in reply.read().decode().splitlines() if line[0] != "#"]
+        return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
 
     def post(self, body: dict[str, Any]) -> tuple[int, Any]:
         return self.call("/inference/v1/generate", json.dumps(body).encode())

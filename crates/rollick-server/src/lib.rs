@@ -3,6 +3,7 @@
 mod error;
 mod generate;
 mod logprobs;
+mod metrics;
 mod sampling;
 
 use std::sync::Arc;
@@ -19,6 +20,7 @@ const MAX_BODY_BYTES: usize = 32 << 20;
 pub fn router(engine: Arc<Engine>) -> Router {
     Router::new()
         .route("/health", get(health))
+        .route("/metrics", get(metrics::handle))
         .route("/inference/v1/generate", post(generate::handle))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(engine)

@@ -14,6 +14,13 @@ pub enum Device {
     Cpu,
     /// The CPU, without vector instructions of our choosing. The bits are those of [`Device::Cpu`].
     CpuPortable,
+    /// The NVIDIA GPU with this ordinal.
+    Cuda(usize),
+    /// The CUDA kernels on the CPU, for tests. It needs the cargo feature `cuda-emulator`.
+    CudaEmulator {
+        /// Runs a block's threads last to first.
+        reverse: bool,
+    },
 }
 
 impl FromStr for Device {
@@ -24,7 +31,14 @@ impl FromStr for Device {
             "auto" => Ok(Self::Auto),
             "cpu" => Ok(Self::Cpu),
             "cpu:portable" => Ok(Self::CpuPortable),
-            _ => Err(format!("no device {name:?}; these exist: auto, cpu, cpu:portable")),
+            "cuda" => Ok(Self::Cuda(0)),
+            "cuda-emulator" => Ok(Self::CudaEmulator { reverse: false }),
+            "cuda-emulator:reverse" => Ok(Self::CudaEmulator { reverse: true }),
+            _ => (name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()))
+                .map(Self::Cuda)
+                .ok_or(format!(
+                    "no device {name:?}; these exist: auto, cpu, cpu:portable, cuda, cuda:N"
+                )),
         }
     }
 }
@@ -35,7 +49,7 @@ impl FromStr for Device {
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Engine", about = None, long_about = None)]
 pub struct EngineConfig {
-    /// Where the model runs: auto, cpu or cpu:portable
+    /// Where the model runs: auto, cpu, cpu:portable, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     pub device: Device,
     /// CPU threads (default: one for each physical core that the process may use)
@@ -44,16 +58,25 @@ pub struct EngineConfig {
     /// The most samples that run at a time (default: 256)
     #[arg(long, value_name = "N")]
     pub max_num_seqs: Option<NonZeroUsize>,
-    /// The most tokens in one step; a longer prompt is split (default: 512)
+    /// The most tokens in one step; a longer prompt is split (default: 512, or 4096 on a GPU)
     #[arg(long, value_name = "N")]
     pub max_num_batched_tokens: Option<NonZeroUsize>,
     /// The most tokens of prompt and output together (default: the model's context)
     #[arg(long, value_name = "N")]
     pub max_model_len: Option<NonZeroUsize>,
-    /// The size of the KV cache, whose memory is touched only as it is used (default: a quarter of
-    /// the machine's memory)
+    /// The size of the KV cache (default: what running samples could fill, within a quarter of the
+    /// machine's memory or nine tenths of a GPU's)
     #[arg(long, value_name = "N")]
     pub kv_cache_tokens: Option<NonZeroUsize>,
+    /// The share of the GPU's total memory to take, which sizes the KV cache
+    #[arg(long, value_name = "SHARE")]
+    pub gpu_memory_utilization: Option<f64>,
+    /// Decode steps that the GPU runs for each launch (default: 4)
+    #[arg(long, value_name = "K")]
+    pub decode_steps: Option<NonZeroUsize>,
+    /// Launch the GPU's kernels one by one, without graphs
+    #[arg(long)]
+    pub no_graphs: bool,
     /// How many tokens of finished requests are worth more memory, to serve later ones with the same
     /// prefix (default: as many as the KV cache holds)
     #[arg(skip)]

@@ -14,10 +14,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod backend;
 mod config;
 mod hub;
 mod load;
 
+#[doc(hidden)]
+pub use backend::Backend;
 pub use config::{Device, EngineConfig};
 pub use hub::model_dir;
 pub use load::{LoadError, load};

@@ -6,7 +6,7 @@ use rollick::{EngineConfig, EngineError, FinishReason, Request, SamplingParams};
 use rollick_model::DType;
 use serde_json::json;
 
-use crate::support::{Folder, sample, size, up_to};
+use crate::support::{Folder, config, sample, size, up_to};
 
 fn tiny() -> Folder {
     Folder::random(DType::Bf16, json!({}))
@@ -14,8 +14,7 @@ fn tiny() -> Folder {
 
 #[test]
 fn a_group_of_256_shares_one_prefill_and_touches_only_the_blocks_it_needs() {
-    let engine =
-        tiny().load(&EngineConfig { kv_cache_tokens: size(100_000), ..Default::default() });
+    let engine = tiny().load(&EngineConfig { kv_cache_tokens: size(100_000), ..config() });
     let samples =
         sample(&engine, &[5; 100], SamplingParams { n: 256, ignore_eos: true, ..up_to(3) });
     assert!(samples.iter().map(|sample| sample.token_ids()).collect::<HashSet<_>>().len() > 200);
@@ -83,7 +82,7 @@ fn non_finite_logits_fail_only_their_own_request_and_leave_no_trace_in_the_cache
 
 #[test]
 fn a_small_cache_lowers_the_context() {
-    let engine = tiny().load(&EngineConfig { kv_cache_tokens: size(40), ..Default::default() });
+    let engine = tiny().load(&EngineConfig { kv_cache_tokens: size(40), ..config() });
     assert_eq!(engine.info().limits.max_model_len, 32);
     let params = SamplingParams { n: 3, ignore_eos: true, ..Default::default() };
     assert!(sample(&engine, &[1; 20], params).iter().all(|sample| sample.tokens.len() == 12));
@@ -93,13 +92,13 @@ fn a_small_cache_lowers_the_context() {
 fn bad_settings_and_names_are_refused_with_the_cause() {
     let folder = tiny();
     let dir = folder.0.path().to_str().unwrap();
-    let too_long = EngineConfig { max_model_len: size(257), ..Default::default() };
-    for (model, config, cause) in [
+    let too_long = EngineConfig { max_model_len: size(257), ..config() };
+    for (model, settings, cause) in [
         (dir, &too_long, "--max-model-len must be 1 to 256"),
         ("./no/such/folder", &EngineConfig::default(), "neither a folder nor"),
         (&format!("{dir}/config.json"), &EngineConfig::default(), "give the folder"),
     ] {
-        let message = rollick::load(model, config).err().unwrap().to_string();
+        let message = rollick::load(model, settings).err().unwrap().to_string();
         assert!(message.contains(cause), "{message}");
     }
     let stop = SamplingParams { stop: vec!["a".into()], ..up_to(1) };

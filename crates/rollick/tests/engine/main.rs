@@ -1,6 +1,11 @@
 //! The engine, through the public API, on tiny models.
+//!
+//! Every test runs on the device that `ROLLICK_TEST_DEVICE` names, or on the CPU.
 
+mod graphs;
 mod lifecycle;
+mod ops;
+mod plain;
 mod replay;
 mod sampling;
 mod stopping;

@@ -7,7 +7,7 @@ use rollick::{
 use rollick_model::DType;
 use serde_json::json;
 
-use crate::support::{Folder, sample, size, up_to};
+use crate::support::{Folder, config, on_cuda, sample, size, skip, up_to};
 
 /// Every family, stored type and tile shape, with sizes that are no multiple of a vector.
 fn models() -> [Folder; 4] {
@@ -81,7 +81,7 @@ fn alone(engine: &Engine, request: &Request) -> (Vec<Completion>, Option<Vec<Tok
 }
 
 #[test]
-fn batch_chunking_preemption_cache_threads_and_instruction_set_change_no_bit() {
+fn no_batch_cache_state_or_engine_setting_changes_a_bit() {
     for (seed, folder) in (0..).zip(models()) {
         let rng = &mut Rng::with_seed(seed);
         let mut requests: Vec<_> = (0..14).map(|_| random_request(rng)).collect();
@@ -93,7 +93,13 @@ fn batch_chunking_preemption_cache_threads_and_instruction_set_change_no_bit() {
         for round in 0..8 {
             let tight = round % 2 == 0;
             let config = EngineConfig {
-                device: if round % 4 < 2 { Device::Cpu } else { Device::CpuPortable },
+                device: if round % 4 < 2 || on_cuda() {
+                    config().device
+                } else {
+                    Device::CpuPortable
+                },
+                decode_steps: size([1, 3, 8][round / 2 % 3]).filter(|_| on_cuda()),
+                no_graphs: round % 4 >= 2 && on_cuda(),
                 threads: size(1 + round % 3),
                 max_num_seqs: size(rng.usize(3..40)),
                 max_num_batched_tokens: size([1, 7, 16, 33, 300][rng.usize(..5)]),
@@ -189,5 +195,13 @@ fn the_numerics_id_names_these_bits() {
             }
         }
     }
-    assert_eq!((&*numerics, &digest.finalize().to_hex()[..16]), ("cpu-1", "5c2f0c9b3727eb73"));
+    let digest = &digest.finalize().to_hex()[..16];
+    match &*numerics {
+        "cpu-1" => assert_eq!(digest, "5c2f0c9b3727eb73"),
+        "cuda-1-emulator" => assert_eq!(digest, "2e00d920d64e4e45"),
+        _ if matches!(config().device, Device::Cuda(_)) => {
+            skip(&format!("{numerics} has no digest on record; it is {digest}"))
+        }
+        _ => panic!("record {digest} for {numerics}"),
+    }
 }

@@ -1,13 +1,20 @@
 //! The selector on fixed logits, against a reference that sorts and works in f64.
 
-use rollick::{Engine, LogprobsMode, SamplingParams, Token};
+use rollick::{Device, Engine, LogprobsMode, SamplingParams, Token};
 
-use crate::support::{Folder, sample, up_to};
+use crate::support::{Folder, device, sample, up_to};
 
-const DRAWS: usize = 20_000;
+/// The emulator runs a thread at a time, so it gets fewer draws, and fewer yet of a wide vocabulary.
+pub fn draws(vocab_size: usize) -> usize {
+    match (device(), vocab_size) {
+        (Device::CudaEmulator { .. }, ..1000) => 4000,
+        (Device::CudaEmulator { .. }, _) => 400,
+        _ => 20_000,
+    }
+}
 
 /// The probability of each id under the temperature and truncation of `params`.
-fn reference(logits: &[f32], params: &SamplingParams) -> Vec<f64> {
+pub fn reference(logits: &[f32], params: &SamplingParams) -> Vec<f64> {
     let scaled: Vec<f64> =
         logits.iter().map(|&x| f64::from(x) / f64::from(params.temperature)).collect();
     let mut order: Vec<usize> = (0..logits.len()).collect();
@@ -42,7 +49,7 @@ fn reference(logits: &[f32], params: &SamplingParams) -> Vec<f64> {
 /// Draws over many seeds and positions.
 fn draw(engine: &Engine, params: &SamplingParams) -> Vec<Token> {
     let params = SamplingParams {
-        n: DRAWS as u32 / 4,
+        n: draws(engine.info().limits.vocab_size) as u32 / 4,
         max_tokens: Some(4),
         seed: Some(99),
         ..params.clone()
@@ -52,19 +59,19 @@ fn draw(engine: &Engine, params: &SamplingParams) -> Vec<Token> {
 
 /// Tokens expected under 50 times are pooled, likeliest first, until the pool is not.
 #[track_caller]
-fn assert_follows(ids: impl Iterator<Item = u32>, p: &[f64], what: &str) {
-    let mut counts = vec![0.0; p.len()];
+pub fn assert_follows(ids: impl Iterator<Item = u32>, p: &[f64], what: &str) {
+    let (mut counts, draws) = (vec![0.0; p.len()], draws(p.len()) as f64);
     for id in ids {
         assert!(p[id as usize] > 0.0, "{what}: id {id} is outside the support");
         counts[id as usize] += 1.0;
     }
-    assert_eq!(counts.iter().sum::<f64>(), DRAWS as f64);
+    assert_eq!(counts.iter().sum::<f64>(), draws);
     let mut order: Vec<usize> = (0..p.len()).collect();
     order.sort_by(|&a, &b| p[b].total_cmp(&p[a]));
     let mut pools = vec![(0.0, 0.0)];
     let mut left = 1.0;
     for id in order {
-        if pools.last().unwrap().0 * DRAWS as f64 >= 50.0 && left * DRAWS as f64 >= 50.0 {
+        if pools.last().unwrap().0 * draws >= 50.0 && left * draws >= 50.0 {
             pools.push((0.0, 0.0));
         }
         let pool = pools.last_mut().unwrap();
@@ -73,7 +80,7 @@ fn assert_follows(ids: impl Iterator<Item = u32>, p: &[f64], what: &str) {
     }
     assert!(pools.len() > 1, "{what}: nothing to compare");
     for (p, count) in pools {
-        let errors = (count / DRAWS as f64 - p).abs() / (p * (1.0 - p) / DRAWS as f64).sqrt();
+        let errors = (count / draws - p).abs() / (p * (1.0 - p) / draws).sqrt();
         assert!(
             errors < 4.0,
             "{what}: {count} draws at p = {p} is {errors:.1} standard errors off"
@@ -124,7 +131,7 @@ fn one_seed_draws_independently_for_different_prompts() {
         let digits = (0..5).map(|place| number / 10u32.pow(place) % 10).collect();
         engine.submit(rollick::Request::new(digits, up_to(1))).unwrap()
     };
-    let pending: Vec<_> = (0..DRAWS as u32).map(submit).collect();
+    let pending: Vec<_> = (0..draws(LOGITS.len()) as u32).map(submit).collect();
     let ids =
         pending.into_iter().map(|pending| pending.wait().unwrap().completions[0].tokens[0].id);
     assert_follows(ids, &reference(&LOGITS, &Default::default()), "one seed");

@@ -1,26 +1,45 @@
 //! Tiny engines.
 
+use std::io::Write;
 use std::num::NonZeroUsize;
 
-use rollick::{Completion, Engine, EngineConfig, Request, SamplingParams};
+use rollick::{Completion, Device, Engine, EngineConfig, Request, SamplingParams};
 use rollick_model::DType;
 use rollick_model::testing::TinyModel;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub struct Folder(pub TempDir);
+pub fn device() -> Device {
+    std::env::var("ROLLICK_TEST_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap())
+}
+
+pub fn on_cuda() -> bool {
+    matches!(device(), Device::Cuda(_) | Device::CudaEmulator { .. })
+}
+
+/// The test's device, with one thread since tests run side by side.
+pub fn config() -> EngineConfig {
+    EngineConfig { device: device(), threads: size(1), ..Default::default() }
+}
+
+pub struct Folder(pub TempDir, pub TinyModel);
 
 impl Folder {
     pub fn random(dtype: DType, config: Value) -> Self {
         Self::edited(dtype, config, |_| ())
     }
 
-    pub fn edited(dtype: DType, config: Value, edit: impl FnOnce(&mut TinyModel)) -> Self {
+    /// A GPU takes only two head sizes, so it gets the nearest.
+    pub fn edited(dtype: DType, mut config: Value, edit: impl FnOnce(&mut TinyModel)) -> Self {
+        if on_cuda() {
+            config["head_dim"] =
+                json!(if config["head_dim"].as_u64() > Some(32) { 128 } else { 64 });
+        }
         let dir = TempDir::new().unwrap();
         let mut model = TinyModel::create(dir.path(), dtype, 7, config);
         edit(&mut model);
         model.save(dir.path());
-        Self(dir)
+        Self(dir, model)
     }
 
     /// A model that gives exactly these logits after any context. Its EOS ids are `eos`.
@@ -39,7 +58,13 @@ impl Folder {
                 });
             }
             let head = &mut model.tensors.get_mut("lm_head.weight").unwrap().1;
-            head.iter_mut().step_by(4).zip(logits).for_each(|(weight, &logit)| *weight = logit);
+            // Three terms of eight bits each, which bf16 holds exactly.
+            for (weights, mut rest) in head.chunks_mut(4).zip(logits.iter().copied()) {
+                for weight in &mut weights[..3] {
+                    *weight = f32::from_bits(rest.to_bits() & 0xffff_0000);
+                    rest -= *weight;
+                }
+            }
         })
     }
 
@@ -48,7 +73,7 @@ impl Folder {
     }
 
     pub fn engine(&self) -> Engine {
-        self.load(&EngineConfig { threads: size(1), ..Default::default() })
+        self.load(&config())
     }
 }
 
@@ -63,4 +88,10 @@ pub fn sample(engine: &Engine, prompt: &[u32], params: SamplingParams) -> Vec<Co
 /// Seeded, with a limit on the length.
 pub fn up_to(max_tokens: u32) -> SamplingParams {
     SamplingParams { seed: Some(1), max_tokens: Some(max_tokens), ..Default::default() }
+}
+
+/// Says that the test did not run. It writes past the harness, which hides a passing test's output.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    writeln!(std::io::stderr(), "SKIPPED {test}: {reason}").unwrap();
 }

@@ -8,10 +8,9 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
-use rollick::{Engine, EngineConfig};
+use rollick::{Backend, Engine, EngineConfig};
 use rollick_core::Ceilings;
-use rollick_cpu::{Isa, measure_ceilings};
-use rollick_model::{Linear, Model};
+use rollick_model::Model;
 use serde::Serialize;
 
 use self::workload::{Costs, Shape, Workload};
@@ -21,7 +20,7 @@ use crate::console;
 pub struct Args {
     /// A model's folder, or its name on the Hugging Face Hub
     model: String,
-    /// The workloads to run (default: all)
+    /// The workloads to run (default: all but grpo-large)
     #[arg(long, value_delimiter = ',')]
     workload: Vec<Workload>,
     /// Runs of each workload; the median counts
@@ -54,11 +53,11 @@ struct Row {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let workloads =
-        if args.workload.is_empty() { Workload::value_variants() } else { &args.workload };
-    let costs = costs(&args.model)?;
-    let measure = || measure_ceilings(Isa::best(), args.engine.threads.map(NonZeroUsize::get));
-    let before = measure()?;
+    let workloads = if args.workload.is_empty() { &Workload::USUAL[..] } else { &args.workload };
+    let model = Model::open(&rollick::model_dir(&args.model)?)?;
+    let backend = Backend::open(args.engine.device, &model.config)?;
+    let costs = Costs::new(model, backend.is_gpu())?;
+    let before = backend.measure_ceilings(&args.engine)?;
 
     let engine = rollick::load(&args.model, &args.engine)?;
     let device = engine.info().device.clone();
@@ -73,7 +72,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     drop(engine);
 
     // A busy neighbour can only lower a ceiling, so the higher reading is the truer one.
-    let after = measure()?;
+    let after = Backend::open(args.engine.device, &costs.config)?.measure_ceilings(&args.engine)?;
     let ceilings = Ceilings {
         flops: before.flops.max(after.flops),
         bandwidth: before.bandwidth.max(after.bandwidth),
@@ -95,12 +94,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let text = if args.json { serde_json::to_string(&report)? } else { report.table() };
     console::print(&text)?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn costs(model: &str) -> anyhow::Result<Costs> {
-    let model = Model::open(&rollick::model_dir(model)?)?;
-    let weight_bytes = model.weights()?.decoder.products().map(Linear::stored_bytes).sum();
-    Ok(Costs { config: model.config, weight_bytes })
 }
 
 /// Seconds from the first request to the last token.
@@ -130,7 +123,7 @@ impl Report {
         let mut lines = vec![
             format!("{device}: {gflops:.0} GFLOP/s, {gigabytes_per_second:.1} GB/s\n"),
             format!(
-                "{:<10}{:>10}{:>20}{:>10}{:>8}",
+                "{:<12}{:>10}{:>20}{:>10}{:>8}",
                 "workload", "tokens/s", "range", "limit", "share"
             ),
         ];
@@ -138,7 +131,7 @@ impl Report {
             |&Row { workload, rate, slowest, fastest, limit, share }| {
                 let range = format!("{slowest:.1} to {fastest:.1}");
                 format!(
-                    "{:<10}{rate:>10.1}{range:>20}{limit:>10.1}{:>7.0}%",
+                    "{:<12}{rate:>10.1}{range:>20}{limit:>10.1}{:>7.0}%",
                     name(workload),
                     100.0 * share
                 )

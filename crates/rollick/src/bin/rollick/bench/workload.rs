@@ -2,7 +2,7 @@
 
 use rollick::{Request, SamplingParams};
 use rollick_core::Ceilings;
-use rollick_model::ModelConfig;
+use rollick_model::{Linear, Model, ModelConfig, ModelError};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -15,6 +15,8 @@ pub enum Workload {
     Single,
     /// One prompt of 1,024 tokens, 1 new token; counts prompt tokens
     Prefill,
+    /// 32 prompts of 256 tokens, 8 samples each, 512 new tokens; for a GPU
+    GrpoLarge,
 }
 
 /// One request's sizes.
@@ -28,15 +30,31 @@ pub struct Shape {
 /// What a step must compute and read.
 pub struct Costs {
     pub config: ModelConfig,
-    pub weight_bytes: usize,
+    weight_bytes: usize,
+    /// Of one position in one layer. On a CPU it is left out, since arithmetic binds long before it.
+    kv_bytes: usize,
+}
+
+impl Costs {
+    pub fn new(model: Model, gpu: bool) -> Result<Self, ModelError> {
+        let stored_bytes = model.weights()?.decoder.products().map(Linear::stored_bytes).sum();
+        let config = model.config;
+        let bf16_bytes = 2 * (config.layer_parameters() + config.vocab_size * config.hidden_size);
+        let (weight_bytes, kv_bytes) =
+            if gpu { (bf16_bytes, 4 * config.kv_size()) } else { (stored_bytes, 0) };
+        Ok(Self { config, weight_bytes, kv_bytes })
+    }
 }
 
 impl Workload {
+    pub const USUAL: [Self; 4] = [Self::Grpo, Self::Ragged, Self::Single, Self::Prefill];
+
     pub fn shapes(self) -> Vec<Shape> {
         let shape = |prompt, n, new| Shape { prompt, n, new };
         match self {
             Self::Grpo => vec![shape(256, 8, 64); 8],
             Self::Ragged => [8, 16, 16, 32, 32, 64, 64, 256].map(|new| shape(32, 1, new)).repeat(8),
+            Self::GrpoLarge => vec![shape(256, 8, 512); 32],
             Self::Single => vec![shape(16, 1, 128)],
             Self::Prefill => vec![shape(1024, 1, 1)],
         }
@@ -49,24 +67,29 @@ impl Workload {
     }
 
     /// The time of an ideal schedule: one step prefills each prompt once, and each later step
-    /// decodes all live rows. A step takes the longer of its arithmetic and its read of the weights.
+    /// decodes all live rows. A step takes the longer of its arithmetic and its reads.
     pub fn least_seconds(self, costs: &Costs, ceilings: Ceilings) -> f64 {
-        let Costs { config, weight_bytes } = costs;
+        let Costs { config, weight_bytes, kv_bytes } = costs;
+        // Summed over the layers.
+        let visible = |positions: usize| -> usize {
+            config.windows.iter().map(|window| window.unwrap_or(usize::MAX).min(positions)).sum()
+        };
         let row = |position: usize| {
-            let seen =
-                config.windows.iter().map(|window| window.unwrap_or(usize::MAX).min(position + 1));
-            config.layer_parameters() + 2 * config.q_size() * seen.sum::<usize>()
+            config.layer_parameters() + 2 * config.q_size() * visible(position + 1)
         };
         let head = config.vocab_size * config.hidden_size;
         let shapes = self.shapes();
         let step = |step: usize| {
-            let multiply_adds =
-                shapes.iter().filter(|shape| step < shape.new).map(|shape| match step {
-                    0 => (0..shape.prompt).map(row).sum::<usize>() + head,
-                    _ => shape.n * (row(shape.prompt + step - 1) + head),
-                });
-            let compute = 2.0 * multiply_adds.sum::<usize>() as f64 / ceilings.flops;
-            compute.max(*weight_bytes as f64 / ceilings.bandwidth)
+            let (mut multiply_adds, mut bytes) = (0, *weight_bytes);
+            for &Shape { prompt, n, .. } in shapes.iter().filter(|shape| step < shape.new) {
+                multiply_adds += match step {
+                    0 => (0..prompt).map(row).sum::<usize>() + head,
+                    _ => n * (row(prompt + step - 1) + head),
+                };
+                // The samples of a prompt read its KV once between them.
+                bytes += kv_bytes * (visible(prompt + step) + (n - 1) * visible(step));
+            }
+            (2.0 * multiply_adds as f64 / ceilings.flops).max(bytes as f64 / ceilings.bandwidth)
         };
         (0..shapes.iter().map(|shape| shape.new).max().unwrap_or(0)).map(step).sum()
     }
@@ -100,8 +123,11 @@ mod tests {
             "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
             "num_key_value_heads": 3}"#;
         std::fs::write(dir.path().join("config.json"), config).unwrap();
-        let costs =
-            Costs { config: ModelConfig::load(dir.path()).unwrap(), weight_bytes: 269_000_000 };
+        let costs = Costs {
+            config: ModelConfig::load(dir.path()).unwrap(),
+            weight_bytes: 269_000_000,
+            kv_bytes: 0,
+        };
         let ceilings = Ceilings { flops: 170e9, bandwidth: 26e9 };
         let limit = |workload: Workload| {
             (workload.counted_tokens() as f64 / workload.least_seconds(&costs, ceilings)).round()

@@ -1,0 +1,205 @@
+//! Builds the back end, and queues each plan on the stream.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::iter::successors;
+use std::sync::Arc;
+
+use rollick_core::{Capacity, Executor, ExecutorError, Selection, StepOutput, StepPlan};
+use rollick_model::{Decoder, Linear, ModelConfig, Tensor};
+
+use crate::buffers::{Allocator, Buffers};
+use crate::gpu::{self, DevicePtr, Gpu, Graph, Launch, Target};
+use crate::inputs::{Extent, Inputs, read_records};
+use crate::layout::{CopyParams, Output, padded};
+use crate::matrix::Matrix;
+use crate::{CudaError, NUMERICS, step};
+
+#[derive(Clone, Copy, Debug)]
+pub enum KvSize {
+    /// What the running samples could fill, within nine tenths of the GPU and what is free.
+    Default,
+    /// What this share of the GPU's total leaves after the weights and buffers.
+    Utilization(f64),
+    Blocks(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CudaConfig {
+    pub max_num_seqs: usize,
+    pub max_model_len: usize,
+    /// The most rows in a plan.
+    pub max_rows: usize,
+    pub kv_size: KvSize,
+    pub decode_steps: usize,
+    pub graphs: bool,
+    /// For packing the weights.
+    pub threads: usize,
+}
+
+impl CudaConfig {
+    /// The most sequences in a plan.
+    pub(crate) fn max_batch(&self) -> usize {
+        self.max_num_seqs.min(self.max_rows)
+    }
+
+    /// The batch sizes that have a graph. Past 64, padding adds under a quarter to a batch.
+    fn buckets(&self) -> impl Iterator<Item = usize> {
+        let most = self.max_batch();
+        let next =
+            |rows: usize| rows + if rows < 16 { rows } else { (1 << rows.ilog2()).max(64) / 4 };
+        successors(Some(1), move |&rows| (rows < most).then(|| next(rows).min(most)))
+    }
+}
+
+/// An open GPU with its kernels loaded.
+pub struct Cuda {
+    pub(crate) gpu: Box<dyn Gpu>,
+}
+
+impl Cuda {
+    pub fn open(target: Target) -> Result<Self, CudaError> {
+        Ok(Self { gpu: gpu::open(target)? })
+    }
+
+    pub fn check(model: &ModelConfig) -> Result<(), CudaError> {
+        match model.head_dim {
+            64 | 128 => Ok(()),
+            size => Err(CudaError::Unusable(format!(
+                "head_dim {size} is not supported on a GPU, only 64 and 128 are; use --device cpu"
+            ))),
+        }
+    }
+
+    /// Uploads the weights, makes the buffers and captures the graphs.
+    pub fn executor(
+        self,
+        model: &ModelConfig,
+        weights: &Decoder<Linear, Tensor>,
+        config: &CudaConfig,
+    ) -> Result<Box<dyn Executor>, CudaError> {
+        Self::check(model)?;
+        let mut gpu = self.gpu;
+        let memory = RefCell::new(Allocator::new(&mut *gpu));
+        let decoder = weights.try_map(
+            |linear| Matrix::upload(linear, config.threads, &mut memory.borrow_mut()),
+            |norm| {
+                let mut values = norm.to_f32();
+                values.resize(padded(values.len()), 0.0);
+                memory.borrow_mut().filled("the weights", &values)
+            },
+        )?;
+        let buffers = Buffers::new(model, config, &mut memory.into_inner())?;
+        let mut graphs = Vec::new();
+        for rows in config.buckets().filter(|_| config.graphs) {
+            gpu.begin_capture()?;
+            step::launch(&mut *gpu, &decoder, model, &buffers, Extent::decode(rows, model))?;
+            graphs.push((rows, gpu.end_capture()?));
+        }
+        Ok(Box::new(CudaExecutor {
+            gpu,
+            model: model.clone(),
+            decoder,
+            buffers,
+            graphs,
+            decode_steps: config.decode_steps,
+            selections: vec![None; config.max_num_seqs],
+            in_flight: VecDeque::new(),
+        }))
+    }
+}
+
+struct InFlight {
+    outputs: Vec<Output>,
+    steps: usize,
+    graphed: bool,
+}
+
+struct CudaExecutor {
+    gpu: Box<dyn Gpu>,
+    model: ModelConfig,
+    decoder: Decoder<Matrix, DevicePtr>,
+    buffers: Buffers,
+    /// One decode step for each bucket, smallest first.
+    graphs: Vec<(usize, Graph)>,
+    decode_steps: usize,
+    /// Each slot's, to size its records.
+    selections: Vec<Option<Arc<Selection>>>,
+    in_flight: VecDeque<InFlight>,
+}
+
+impl CudaExecutor {
+    fn copy_blocks(&mut self, plan: &StepPlan) -> Result<(), CudaError> {
+        if plan.copies.is_empty() {
+            return Ok(());
+        }
+        let pairs: Vec<_> = plan.copies.iter().map(|copy| [copy.from, copy.to]).collect();
+        self.gpu.upload(self.buffers.copies, bytemuck::cast_slice(&pairs))?;
+        let cache = &self.buffers.cache;
+        let params = CopyParams {
+            pairs: self.buffers.copies,
+            cache: cache.start,
+            blocks: cache.blocks as u32,
+            block_vectors: (cache.block_bytes / 16) as u32,
+        };
+        Launch::new("copy_blocks", [pairs.len(), self.model.num_layers()], 256, 0)
+            .run(&mut *self.gpu, params)
+    }
+}
+
+impl Executor for CudaExecutor {
+    fn capacity(&self) -> Capacity {
+        Capacity {
+            kv_blocks: self.buffers.cache.blocks,
+            max_in_flight: 2,
+            decode_steps: self.decode_steps,
+        }
+    }
+
+    fn numerics(&self) -> String {
+        format!("{NUMERICS}-{}", self.gpu.properties().architecture)
+    }
+
+    fn describe(&self) -> String {
+        self.gpu.properties().name.clone()
+    }
+
+    /// Every buffer has one copy: the stream's order keeps two plans in flight apart.
+    fn submit(&mut self, plan: &StepPlan) -> Result<(), ExecutorError> {
+        self.copy_blocks(plan)?;
+        let (gpu, buffers) = (&mut *self.gpu, &self.buffers);
+        buffers.slots.init(gpu, &plan.slot_inits)?;
+        for init in &plan.slot_inits {
+            self.selections[init.slot] = Some(init.selection.clone());
+        }
+
+        let rows = plan.tokens.len();
+        let decodes = plan.picks.len() == rows;
+        let graph = self.graphs.iter().find(|&&(bucket, _)| decodes && bucket >= rows);
+        let inputs =
+            Inputs::new(plan, graph.map_or(rows, |graph| graph.0), &self.model, &self.selections);
+        gpu.upload(buffers.rows, bytemuck::cast_slice(&inputs.rows))?;
+        gpu.upload(buffers.tiles, bytemuck::cast_slice(&inputs.tiles))?;
+        gpu.upload(buffers.outputs, bytemuck::cast_slice(&inputs.outputs))?;
+        gpu.upload(buffers.tables, bytemuck::cast_slice(&plan.blocks))?;
+        // At least a word, so that a plan with no outputs still has something to wait for.
+        let record_bytes = 4 * inputs.record_words.max(1);
+        gpu.zero(buffers.records, record_bytes)?;
+        for _ in 0..plan.steps {
+            match graph {
+                Some(&(_, graph)) => gpu.replay(graph)?,
+                None => step::launch(gpu, &self.decoder, &self.model, buffers, inputs.extent())?,
+            }
+        }
+        gpu.start_download(buffers.records, record_bytes)?;
+        let (outputs, steps, graphed) = (inputs.outputs, plan.steps, graph.is_some());
+        self.in_flight.push_back(InFlight { outputs, steps, graphed });
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<StepOutput, ExecutorError> {
+        let InFlight { outputs, steps, graphed } =
+            self.in_flight.pop_front().expect("a plan is in flight");
+        Ok(StepOutput { graphed, ..read_records(&outputs, steps, &self.gpu.finish_download()?) })
+    }
+}

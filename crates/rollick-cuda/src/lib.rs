@@ -1,0 +1,24 @@
+//! The CUDA back end: bf16 operands, f32 sums, and decode steps that run as graphs with the
+//! selector inside.
+//!
+//! The kernels in `kernels/` are compiled at start-up. As on the CPU, the chain of operations behind
+//! an output never depends on the batch, and a change to any chain needs a new `NUMERICS`.
+
+mod buffers;
+mod ceilings;
+mod error;
+mod executor;
+mod gpu;
+mod inputs;
+mod layout;
+mod matrix;
+mod slots;
+mod step;
+
+pub use error::CudaError;
+pub use executor::{Cuda, CudaConfig, KvSize};
+pub use gpu::{Target, ThreadOrder};
+
+/// Names this back end's arithmetic. The GPU's architecture is added, since tensor cores of
+/// different generations round differently.
+const NUMERICS: &str = "cuda-1";

@@ -1,0 +1,164 @@
+//! Chooses a back end and builds its executor.
+
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+
+use rollick_core::{BLOCK_SIZE, Ceilings, Executor};
+use rollick_cpu::{CpuConfig, CpuError, Isa};
+use rollick_cuda::{Cuda, CudaConfig, CudaError, KvSize, Target, ThreadOrder};
+use rollick_model::{ModelConfig, Weights};
+
+use crate::{Device, EngineConfig, LoadError};
+
+/// A device that is ready for a model. Public only for the benchmark.
+#[doc(hidden)]
+pub enum Backend {
+    Cpu(Isa),
+    Cuda(Cuda),
+}
+
+/// The settings, checked and with their defaults.
+pub(crate) struct Sizes {
+    pub max_model_len: usize,
+    pub max_num_seqs: usize,
+    pub max_rows: usize,
+    threads: Option<usize>,
+    kv_blocks: Option<usize>,
+    decode_steps: usize,
+}
+
+impl Backend {
+    pub fn open(device: Device, model: &ModelConfig) -> Result<Self, LoadError> {
+        let cuda = |target| {
+            Cuda::open(target).and_then(|cuda| Cuda::check(model).map(|()| Self::Cuda(cuda)))
+        };
+        Ok(match device {
+            Device::Cpu => Self::Cpu(Isa::best()),
+            Device::CpuPortable => Self::Cpu(Isa::PORTABLE),
+            Device::Cuda(ordinal) => cuda(Target::Device(ordinal))?,
+            Device::CudaEmulator { reverse: false } => {
+                cuda(Target::Emulator(ThreadOrder::Forward))?
+            }
+            Device::CudaEmulator { reverse: true } => cuda(Target::Emulator(ThreadOrder::Reverse))?,
+            Device::Auto => match cuda(Target::Device(0)) {
+                Err(CudaError::Absent(_)) => Self::Cpu(Isa::best()),
+                Err(CudaError::Unusable(cause)) => {
+                    tracing::warn!("running on the CPU, because the GPU cannot be used: {cause}");
+                    Self::Cpu(Isa::best())
+                }
+                result => result?,
+            },
+        })
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self, Self::Cuda(_))
+    }
+
+    pub fn measure_ceilings(self, config: &EngineConfig) -> Result<Ceilings, LoadError> {
+        Ok(match self {
+            // The machine's best, whichever instruction set the engine was told to use.
+            Self::Cpu(_) => rollick_cpu::measure_ceilings(Isa::best(), threads(config)?)?,
+            Self::Cuda(cuda) => cuda.measure_ceilings()?,
+        })
+    }
+
+    pub(crate) fn sizes(
+        &self,
+        config: &EngineConfig,
+        model: &ModelConfig,
+    ) -> Result<Sizes, LoadError> {
+        let refuse = |problem: String| Err(LoadError::Config(problem));
+        match config.gpu_memory_utilization {
+            Some(share) if !(share > 0.0 && share <= 1.0) => {
+                return refuse(format!("--gpu-memory-utilization must be in (0, 1], got {share}"));
+            }
+            Some(_) if config.kv_cache_tokens.is_some() => {
+                return refuse("--gpu-memory-utilization and --kv-cache-tokens both size the KV cache; give one".into());
+            }
+            _ => {}
+        }
+        let gpu_flags = [
+            ("gpu-memory-utilization", config.gpu_memory_utilization.is_some()),
+            ("decode-steps", config.decode_steps.is_some()),
+            ("no-graphs", config.no_graphs),
+        ];
+        for (flag, _) in gpu_flags.iter().filter(|(_, given)| *given && !self.is_gpu()) {
+            tracing::warn!("--{flag} has no effect on the CPU");
+        }
+        let context = model.max_position_embeddings;
+        let rows = setting("max-num-batched-tokens", config.max_num_batched_tokens, 1..=262_144)?;
+        let kv_tokens = setting("kv-cache-tokens", config.kv_cache_tokens, BLOCK_SIZE..=1 << 30)?;
+        Ok(Sizes {
+            max_model_len: setting("max-model-len", config.max_model_len, 1..=context)?
+                .unwrap_or(context),
+            max_num_seqs: setting("max-num-seqs", config.max_num_seqs, 1..=65_536)?.unwrap_or(256),
+            max_rows: rows.unwrap_or(if self.is_gpu() { 4096 } else { 512 }),
+            threads: threads(config)?,
+            kv_blocks: kv_tokens.map(|tokens| tokens / BLOCK_SIZE),
+            decode_steps: setting("decode-steps", config.decode_steps, 1..=64)?.unwrap_or(4),
+        })
+    }
+
+    pub(crate) fn executor(
+        self,
+        model: &ModelConfig,
+        weights: &Weights,
+        config: &EngineConfig,
+        sizes: &Sizes,
+    ) -> Result<Box<dyn Executor>, LoadError> {
+        let &Sizes { max_model_len, max_num_seqs, max_rows, threads, kv_blocks, decode_steps } =
+            sizes;
+        Ok(match self {
+            Self::Cpu(isa) => {
+                let cpu =
+                    CpuConfig { isa, threads, max_num_seqs, max_model_len, max_rows, kv_blocks };
+                rollick_cpu::executor(model, &weights.decoder, &cpu)?
+            }
+            Self::Cuda(cuda) => {
+                let by_share = config.gpu_memory_utilization.map(KvSize::Utilization);
+                let config = CudaConfig {
+                    max_num_seqs,
+                    max_model_len,
+                    max_rows,
+                    kv_size: kv_blocks.map(KvSize::Blocks).or(by_share).unwrap_or(KvSize::Default),
+                    decode_steps,
+                    graphs: !config.no_graphs,
+                    threads: threads
+                        .unwrap_or(std::thread::available_parallelism().map_or(1, usize::from)),
+                };
+                cuda.executor(model, &weights.decoder, &config)?
+            }
+        })
+    }
+}
+
+fn threads(config: &EngineConfig) -> Result<Option<usize>, LoadError> {
+    setting("threads", config.threads, 1..=1024)
+}
+
+fn setting(
+    flag: &str,
+    value: Option<NonZeroUsize>,
+    range: RangeInclusive<usize>,
+) -> Result<Option<usize>, LoadError> {
+    match value.map(NonZeroUsize::get) {
+        Some(value) if !range.contains(&value) => {
+            let (least, most) = range.into_inner();
+            Err(LoadError::Config(format!("--{flag} must be {least} to {most}, got {value}")))
+        }
+        value => Ok(value),
+    }
+}
+
+impl From<CpuError> for LoadError {
+    fn from(error: CpuError) -> Self {
+        Self::Device(error.to_string())
+    }
+}
+
+impl From<CudaError> for LoadError {
+    fn from(error: CudaError) -> Self {
+        Self::Device(error.to_string())
+    }
+}

@@ -1,0 +1,172 @@
+"""The GPU bundle's bookkeeping: what it concludes, and how it outlives a stage."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "bench"))
+
+import make_bundle
+from bundle import benchmark, checks, report
+from bundle import runner as runner_module
+from bundle.plan import DEEPSPEED, EMULATOR, GPU, ROLLICK, TRANSFORMERS, Job, counted_tokens
+from bundle.results import Limit, Results, Stage, Status
+from bundle.runner import Runner
+
+EIGHT, ONE, _ = ROLLICK
+GRAPH, BOTH, CONTINUOUS = DEEPSPEED
+
+
+def measured(rates, workload="grpo"):
+    results = Results(GPU)
+    for engine, rate in rates.items():
+        job = Job("8B", engine, workload)
+        results.rates[job] = rate
+        if engine in ROLLICK:
+            results.limits[job] = Limit(1000, 600_000, 2000)
+    return results
+
+
+@pytest.fixture
+def runner(tmp_path):
+    with Runner(GPU, tmp_path, tmp_path) as runner:
+        yield runner
+
+
+def script(source):
+    return [sys.executable, "-c", source]
+
+
+def test_the_peers_count_the_tokens_that_rollick_counts():
+    assert list(map(counted_tokens, GPU.workloads)) == [4096, 3904, 128, 1024, 131_072]
+
+
+def test_every_peer_figure_is_planned_once_and_the_targets_come_first():
+    jobs = GPU.peer_jobs()
+    assert len(jobs) == len(set(jobs)) == 2 * 4 * 5
+    assert all(job.engine in DEEPSPEED and job.workload in ("grpo", "ragged") for job in jobs[:12])
+
+
+@pytest.mark.parametrize(
+    ("rates", "cell", "verdict"),
+    [
+        ({EIGHT: 200, ONE: 300, GRAPH: 100, BOTH: 90, CONTINUOUS: 9}, "3.00x", "holds"),
+        ({EIGHT: 299.9, GRAPH: 9, BOTH: 100, CONTINUOUS: 9}, "2.99x", "missed"),
+        ({EIGHT: 900, CONTINUOUS: 100}, "9.00x*", "open: a path did not run"),
+        ({EIGHT: 200, CONTINUOUS: 100}, "2.00x*", "missed"),
+        ({EIGHT: 900, TRANSFORMERS: 100}, "not run", "not measured"),
+        ({GRAPH: 100}, "not run", "not measured"),
+    ],
+)
+def test_a_speedup_holds_only_against_every_path(rates, cell, verdict):
+    assert f"best sampled path | {cell} | {verdict} |\n| `ragged`, 8B" in report.render(
+        measured(rates)
+    )
+
+
+def test_the_best_peer_may_be_transformers():
+    text = report.render(measured({EIGHT: 600, GRAPH: 100, TRANSFORMERS: 200}))
+    assert "DeepSpeed's best** | 6.00x* | not run" in text
+    assert "the best peer** | 3.00x* | not run" in text
+    assert "share of it** | 60% | not run" in text
+
+
+def test_a_ceiling_measured_too_low_does_not_meet_the_bandwidth_target():
+    results = measured({EIGHT: 750}, "single")
+    assert "| 75.0% of 2,000 GB/s | holds |" in report.render(results)
+    results.torch_gigabytes_per_second = 3000
+    assert "| 50.0% of 3,000 GB/s | missed |" in report.render(results)
+
+
+def test_an_emulator_run_says_so_first_and_judges_nothing():
+    text = report.render(Results(EMULATOR))
+    assert text.split("\n\n")[1].startswith("**This was no GPU run.**")
+    assert "verdict" not in text
+
+
+def test_skipped_tests_and_an_early_panic_reach_the_report():
+    output = "test a ... SKIPPED a: no digest\nthread 'b' panicked at b.rs\nthe cause\n"
+    output += "test c ... ok\n" * 100
+    output += "test result: FAILED. 101 passed; 1 failed; 0 ignored; 0 measured; 0 filtered out\n"
+    text = report.render(Results(GPU, stages=[Stage("tests", Status.FAILED, 1, output)]))
+    for part in ["\nSKIPPED a: no digest\n", "the cause", "| FAILED. 101 passed; 1 failed; 0 ig"]:
+        assert part in text
+
+
+def test_a_failure_is_in_the_report_at_once(runner):
+    runner.record(runner.run("absent", [runner.bin / "absent"], 10))
+    runner.record(runner.run("broken", script("exit('the cause')"), 10))
+    text = runner.report_path.read_text()
+    assert runner.results.failed
+    for part in ["has not finished", "**Failed:** absent; broken.", "the cause"]:
+        assert part in text
+
+
+def test_a_time_out_keeps_the_output_and_ends_the_grandchild(runner):
+    stage = runner.run("hangs", ["sh", "-c", "sleep 60 & echo $!; wait"], 0.5)
+    assert stage.status == Status.TIMED_OUT
+    stat, deadline = Path(f"/proc/{int(stage.output)}/stat"), time.monotonic() + 10
+    try:
+        while stat.read_text().split()[2] != "Z":
+            assert time.monotonic() < deadline
+    except OSError:
+        pass
+
+
+def test_what_the_budget_cuts_is_no_failure(runner, monkeypatch):
+    monkeypatch.setattr(runner, "seconds_left", lambda: 0.1)
+    assert runner.run("late", ["true"], 60).status == Status.CUT
+    monkeypatch.setattr(runner_module, "LEAST_SECONDS", 0)
+    runner.record(runner.run("long", ["sleep", "60"], 60))
+    assert runner.results.stages[0].status == Status.CUT and not runner.results.failed
+
+
+def test_the_peers_go_on_past_a_path_that_crashes(runner, monkeypatch, tmp_path):
+    source = f"""
+import json, sys
+for job in json.loads(sys.argv[1]):
+    assert job[1] != {BOTH!r}
+    print(json.dumps({{"job": job, "rate": 5}}))
+"""
+    monkeypatch.setattr(benchmark, "python", lambda *_: script(source))
+    jobs = [Job("8B", engine, name) for engine in DEEPSPEED for name in ("grpo", "ragged")]
+    benchmark.Benchmark(runner, tmp_path, tmp_path).peers("peers", jobs, float("inf"))
+    assert [stage.status for stage in runner.results.stages] == [Status.FAILED, Status.PASSED]
+    assert list(runner.results.rates) == jobs[:2] + jobs[4:]
+    assert f"| {BOTH} | failed | not run |" in runner.report_path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("echo '========= ERROR SUMMARY: 0 errors'", Status.PASSED),
+        ("exit 9", Status.FAILED),
+        ("echo 'Error: Device not supported'; exit 9", Status.SKIPPED),
+        (None, Status.SKIPPED),
+    ],
+)
+def test_the_sanitizer_runs_where_it_can(runner, monkeypatch, tmp_path, body, status):
+    if body:
+        (tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "compute-sanitizer").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    runner.together(*checks.sanitizers(runner))
+    assert [stage.status for stage in runner.results.stages] == [status, status]
+
+
+def test_the_binary_is_not_mistaken_for_its_unit_tests():
+    def message(name, kind, test):
+        target, path = {"name": name, "kind": [kind]}, f"{name}-{test}"
+        return json.dumps({"target": target, "profile": {"test": test}, "executable": path})
+
+    messages = [
+        *(message(*key) for key in make_bundle.EXECUTABLES),
+        message("rollick", "bin", True),
+    ]
+    assert make_bundle.executables(messages)["rollick"] == "rollick-False"
+    with pytest.raises(SystemExit, match="nothing for rollick"):
+        make_bundle.executables(messages[1:])

@@ -24,7 +24,7 @@ struct AttentionParams {
     float scale;  // log2(e) / sqrt(head_dim)
 };
 
-constexpr u32 ATTENTION_WARPS = 4;
+constexpr u32 ATTENTION_WARPS = 4, ATTENTION_STAGES = 2;
 
 // One warp's result for one query. Its size spreads a fragment's rows over the banks.
 template <u32 D> struct Partial {
@@ -43,7 +43,9 @@ template <u32 D> DEVICE void attention(const AttentionParams& p) {
     const QueryTile tile = p.tiles[blockIdx.x];
     const Row first_row = p.rows[tile.first / p.group];
     if (!first_row.live) return;
-    auto position_of = [&](u32 query) { return first_row.position + query / p.group - tile.first / p.group; };
+    auto position_of = [&](u32 query) {
+        return first_row.position + query / p.group - tile.first / p.group;
+    };
 
     // A lane has a part of two queries. Those past the tile's end repeat its last.
     u32 queries[FRAGMENTS][4], positions[2];
@@ -62,18 +64,36 @@ template <u32 D> DEVICE void attention(const AttentionParams& p) {
     float maxima[2] = {negative_infinity(), negative_infinity()};
     const u32 begin = first_visible(first_row.position, p.window) / BLOCK_SIZE;
     const u32 last = position_of(tile.first + tile.count - 1) / BLOCK_SIZE;
-    for (u32 index = begin + (warp - begin) % ATTENTION_WARPS; index <= last; index += ATTENTION_WARPS) {
-        const u64 block = p.tables[first_row.table + index];
+    const u32 first = begin + (warp - begin) % ATTENTION_WARPS;
+
+    // A warp's next block is on its way while it works. A lane copies just what it will read
+    // itself, so it waits for no other.
+    auto stage_of = [&](u32 index) {
+        u32 stage = warp * ATTENTION_STAGES + index / ATTENTION_WARPS % ATTENTION_STAGES;
+        return shared_memory<Vec4>() + stage * (2 * FRAGMENTS * WARP) + lane;
+    };
+    auto block_at = [&](u32 index) { return p.tables[first_row.table + min(index, last)]; };
+    auto fetch = [&](u32 index, u64 block) {
         const Vec4* stored = p.cache + (block * kv_heads + kv_head) * (2 * FRAGMENTS * WARP) + lane;
-        // The whole block is asked for before any of it is used.
-        Vec4 keys[FRAGMENTS], values[FRAGMENTS];
-        UNROLL
-        for (u32 i = 0; i < FRAGMENTS; i++) keys[i] = stored[i * WARP];
-        UNROLL
-        for (u32 i = 0; i < FRAGMENTS; i++) values[i] = stored[(FRAGMENTS + i) * WARP];
+        if (index <= last) {
+            UNROLL
+            for (u32 i = 0; i < 2 * FRAGMENTS; i++)
+                copy_async(stage_of(index) + i * WARP, stored + i * WARP, true);
+        }
+        copy_commit();
+    };
+    UNROLL
+    for (u32 i = 0; i < ATTENTION_STAGES; i++) {
+        fetch(first + i * ATTENTION_WARPS, block_at(first + i * ATTENTION_WARPS));
+    }
+
+    for (u32 index = first; index <= last; index += ATTENTION_WARPS) {
+        const u32 ahead = index + ATTENTION_STAGES * ATTENTION_WARPS, block_ahead = block_at(ahead);
+        const Vec4 *keys = stage_of(index), *values = keys + FRAGMENTS * WARP;
+        copy_wait<ATTENTION_STAGES - 1>();
         float scores[2][4] = {};
         UNROLL
-        for (u32 i = 0; i < FRAGMENTS; i++) mma_fragment(scores, queries[i], keys[i]);
+        for (u32 i = 0; i < FRAGMENTS; i++) mma_fragment(scores, queries[i], keys[i * WARP]);
 
         u32 weights[4];
         UNROLL
@@ -82,12 +102,14 @@ template <u32 D> DEVICE void attention(const AttentionParams& p) {
             UNROLL
             for (u32 i = 0; i < 4; i++) {
                 u32 position = index * BLOCK_SIZE + i / 2 * 8 + 2 * pair + i % 2;
-                bool seen = position <= positions[q] && position >= first_visible(positions[q], p.window);
+                bool seen =
+                    position <= positions[q] && position >= first_visible(positions[q], p.window);
                 x[i] = seen ? scores[i / 2][2 * q + i % 2] * p.scale : negative_infinity();
                 best = fmaxf(best, x[i]);
             }
             best = warp_reduce<4>(best, Max{});
-            float base = best == negative_infinity() ? 0.0f : best, decay = exp2_fast(maxima[q] - base);
+            float base = best == negative_infinity() ? 0.0f : best,
+                  decay = exp2_fast(maxima[q] - base);
             maxima[q] = best;
             totals[q] *= decay;
             UNROLL
@@ -100,8 +122,11 @@ template <u32 D> DEVICE void attention(const AttentionParams& p) {
             for (u32 i = 0; i < 4 * FRAGMENTS; i++) sums[i / 4][i / 2 % 2][2 * q + i % 2] *= decay;
         }
         UNROLL
-        for (u32 i = 0; i < FRAGMENTS; i++) mma_fragment(sums[i], weights, values[i]);
+        for (u32 i = 0; i < FRAGMENTS; i++) mma_fragment(sums[i], weights, values[i * WARP]);
+        fetch(ahead, block_ahead);
     }
+    // The results take the place of the stages.
+    __syncthreads();
 
     Partial<D>* partials = shared_memory<Partial<D>>();
     UNROLL
@@ -111,7 +136,8 @@ template <u32 D> DEVICE void attention(const AttentionParams& p) {
         if (pair == 0) own.max = maxima[q], own.total = total;
         UNROLL
         for (u32 i = 0; i < 2 * FRAGMENTS; i++) {
-            own.sums[4 * i + pair] = Float2{{sums[i / 2][i % 2][2 * q], sums[i / 2][i % 2][2 * q + 1]}};
+            own.sums[4 * i + pair] =
+                Float2{{sums[i / 2][i % 2][2 * q], sums[i / 2][i % 2][2 * q + 1]}};
         }
     }
     __syncthreads();

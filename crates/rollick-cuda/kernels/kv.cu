@@ -21,7 +21,8 @@ struct RopeParams {
 // A warp norms and rotates one query head, or one key head, which it stores with its values.
 template <u32 D> DEVICE void rope_and_store(const RopeParams& p) {
     constexpr u32 EACH = D / WARP;
-    const u32 lane = threadIdx.x % WARP, head = blockIdx.y * (blockDim.x / WARP) + threadIdx.x / WARP;
+    const u32 lane = threadIdx.x % WARP,
+              head = blockIdx.y * (blockDim.x / WARP) + threadIdx.x / WARP;
     const Row row = p.rows[blockIdx.x];
     if (!row.live || head >= p.heads + p.kv_heads) return;
     const float* from = p.qkv + (u64)blockIdx.x * p.qkv_stride + head * D + lane;

@@ -36,7 +36,8 @@ struct NormParams {
 
 KERNEL(rms_norm, NormParams, 1024) {
     const u32 vectors = p.width / 4;
-    const Float4* row = p.hidden + (u64)(p.gather ? p.gather[blockIdx.x].row : blockIdx.x) * vectors;
+    const Float4* row =
+        p.hidden + (u64)(p.gather ? p.gather[blockIdx.x].row : blockIdx.x) * vectors;
     float squares = 0.0f;
     for (u32 i = threadIdx.x; i < vectors; i += blockDim.x) {
         Float4 x = row[i];

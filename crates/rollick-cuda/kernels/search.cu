@@ -50,7 +50,8 @@ DEVICE Found locate(u64 amount, u64 point) {
     if (lane == WARP - 1) scratch.partials[warp] = end;
     __syncthreads();
     for (u32 w = 0; w < warp; w++) end += scratch.partials[w];
-    if (end - amount <= point && point < end) scratch.found = Found{point - (end - amount), threadIdx.x};
+    if (end - amount <= point && point < end)
+        scratch.found = Found{point - (end - amount), threadIdx.x};
     __syncthreads();
     return scratch.found;
 }
@@ -75,7 +76,8 @@ DEVICE Found radix_search(const float* logits, u32 size, u64 point, Describe ite
     u32 prefix = 0;
     for (i32 shift = 2 * RADIX_BITS; shift >= 0; shift -= RADIX_BITS) {
         __syncthreads();
-        for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x) scratch.low[bin] = scratch.high[bin] = 0;
+        for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x)
+            scratch.low[bin] = scratch.high[bin] = 0;
         __syncthreads();
         for_each_logit(logits, size, [&](u32 id, float logit) {
             Item it = item(id, logit);
@@ -98,7 +100,8 @@ DEVICE Found radix_search(const float* logits, u32 size, u64 point, Describe ite
 
 // The key of the `k`th largest logit, and how many of its ties come before the `k`th.
 DEVICE Found kth_largest(const float* logits, u32 size, u32 k) {
-    return radix_search(logits, size, k - 1, [](u32, float logit) { return Item{1, key_of(logit)}; });
+    return radix_search(logits, size, k - 1,
+                        [](u32, float logit) { return Item{1, key_of(logit)}; });
 }
 
 // softmax(logits * scale) over the logits at or above `floor`.
@@ -126,9 +129,9 @@ struct Distribution {
         u64 negligible = (u64)(0.99 * (1.0 - top_p) * (double)total / size);
         u64 point = (u64)ceil(top_p * (double)total) - 1;
         return logit_of(radix_search(logits, size, point, [&](u32, float logit) {
-            u64 amount = mass(logit);
-            return Item{amount < negligible ? 0 : amount, key_of(logit)};
-        }).index);
+                            u64 amount = mass(logit);
+                            return Item{amount < negligible ? 0 : amount, key_of(logit)};
+                        }).index);
     }
 
     // The token that covers `point` when masses are laid end to end, a thread's share at a time.
@@ -138,7 +141,8 @@ struct Distribution {
         u32 vector = share.index + threadIdx.x * blockDim.x;
         u64 sum = 0;
         if (4 * vector < size) {
-            visit_vector(((const Float4*)logits)[vector], vector, size, [&](u32, float x) { sum += mass(x); });
+            visit_vector(((const Float4*)logits)[vector], vector, size,
+                         [&](u32, float x) { sum += mass(x); });
         }
         const Found found = locate(sum, share.rest);
         u32 id = 4 * (share.index + found.index * blockDim.x);

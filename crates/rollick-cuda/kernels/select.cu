@@ -60,23 +60,32 @@ DEVICE float logprob_of(const Distribution& of, u64 total, float logit) {
 DEVICE float clamp_finite(float x) { return fminf(fmaxf(x, -FLOAT_MAX), FLOAT_MAX); }
 
 // Bias and masks, then penalties. Returns the largest result.
-DEVICE float edit(const Slot& slot, const Distribution& raw, const float* bias, const u32* marks, float* out) {
+DEVICE float edit(const Slot& slot, const Distribution& raw, const float* bias, const u32* marks,
+                  float* out) {
     const u32 masked = slot.generated < slot.min_tokens ? MASKED_EARLY : 0;
     const float repetition = slot.repetition_penalty, presence = slot.presence_penalty;
     const float frequency = slot.frequency_penalty;
     float best = negative_infinity();
-    for_each_logit(raw.logits, raw.size, [&](u32 id, float x) {
-        const u32 mark = marks[id], count = mark & COUNT;
-        const float shift = bias[id];
-        x = clamp_finite(x + shift);
-        if (mark & (IN_PROMPT | COUNT)) {
-            x = x < 0.0f ? x * repetition : x / repetition;
-            x = clamp_finite(x - frequency * count - (count ? presence : 0.0f));
+    // Whole vectors, so that a store holds up one round of loads and not four. Rows are padded.
+    for (u32 vector = threadIdx.x; 4 * vector < raw.size; vector += blockDim.x) {
+        const Vec4 mark = ((const Vec4*)marks)[vector];
+        const Float4 shift = ((const Float4*)bias)[vector];
+        Float4 logits = ((const Float4*)raw.logits)[vector];
+        UNROLL
+        for (u32 i = 0; i < 4; i++) {
+            const u32 count = mark.w[i] & COUNT;
+            float x = clamp_finite(logits.x[i] + shift.x[i]);
+            if (mark.w[i] & (IN_PROMPT | COUNT)) {
+                x = x < 0.0f ? x * repetition : x / repetition;
+                x = clamp_finite(x - frequency * count - (count ? presence : 0.0f));
+            }
+            bool kept = shift.x[i] != negative_infinity() && !(mark.w[i] & masked) &&
+                        4 * vector + i < raw.size;
+            logits.x[i] = kept ? x : negative_infinity();
+            best = fmaxf(best, logits.x[i]);
         }
-        if (shift == negative_infinity() || mark & masked) x = negative_infinity();
-        out[id] = x;
-        best = fmaxf(best, x);
-    });
+        ((Float4*)out)[vector] = logits;
+    }
     return block_reduce(best, Max{});
 }
 
@@ -85,8 +94,8 @@ DEVICE u32 list_top(const Distribution& of, u64 total, u32 count, u32* out) {
     SearchScratch& scratch = *shared_memory<SearchScratch>();
     const Found kth = kth_largest(of.logits, of.size, min(count, of.size));
     const u32 last_tie = radix_search(of.logits, of.size, kth.rest, [&](u32 id, float logit) {
-        return Item{key_of(logit) == kth.index, id};
-    }).index;
+                             return Item{key_of(logit) == kth.index, id};
+                         }).index;
     // The bins are free now: they take the ids and keys, in any order, and their count.
     u32 *ids = scratch.low, *keys = scratch.high, &listed = scratch.low[BINS - 1];
     __syncthreads();
@@ -101,7 +110,8 @@ DEVICE u32 list_top(const Distribution& of, u64 total, u32 count, u32* out) {
     __syncthreads();
     for (u32 i = threadIdx.x; i < listed; i += blockDim.x) {
         u32 place = 0;
-        for (u32 j = 0; j < listed; j++) place += keys[j] < keys[i] || (keys[j] == keys[i] && ids[j] < ids[i]);
+        for (u32 j = 0; j < listed; j++)
+            place += keys[j] < keys[i] || (keys[j] == keys[i] && ids[j] < ids[i]);
         out[2 * place] = ids[i];
         out[2 * place + 1] = as_bits(logprob_of(of, total, of.logits[ids[i]]));
     }
@@ -110,7 +120,8 @@ DEVICE u32 list_top(const Distribution& of, u64 total, u32 count, u32* out) {
 
 DEVICE void write_mask(const Distribution& of, u32* out) {
     for (u32 first = threadIdx.x / WARP * WARP; first < of.size; first += blockDim.x) {
-        u32 id = first + threadIdx.x % WARP, bits = ballot(id < of.size && of.logits[id] >= of.floor);
+        u32 id = first + threadIdx.x % WARP,
+            bits = ballot(id < of.size && of.logits[id] >= of.floor);
         if (id == first) out[first / WARP] = bits;
     }
 }
@@ -124,7 +135,8 @@ KERNEL(select_tokens, SelectParams, 1024) {
     u32* words = p.records + output.record;
 
     // Until the floor is raised, only masked logits fall under it.
-    Distribution of{p.logits + (u64)blockIdx.x * p.stride, p.vocab_size, -FLOAT_MAX, 1.0f, -FLOAT_MAX};
+    Distribution of{p.logits + (u64)blockIdx.x * p.stride, p.vocab_size, -FLOAT_MAX, 1.0f,
+                    -FLOAT_MAX};
     for_each_logit(of.logits, of.size, [&](u32, float x) {
         of.max = fmaxf(of.max, fabsf(x) <= FLOAT_MAX ? x : -negative_infinity());
     });
@@ -149,12 +161,14 @@ KERNEL(select_tokens, SelectParams, 1024) {
         u64 drawn_total = 0;
         if (slot.flags & GREEDY) {
             id = ~0u;
-            for_each_logit(drawn.logits, drawn.size, [&](u32 i, float x) { id = x == drawn.max ? min(id, i) : id; });
+            for_each_logit(drawn.logits, drawn.size,
+                           [&](u32 i, float x) { id = x == drawn.max ? min(id, i) : id; });
             id = block_reduce(id, Min{});
         } else {
             drawn.scale = slot.scale;
             if (slot.top_k) {
-                drawn.floor = fmaxf(drawn.floor, logit_of(kth_largest(drawn.logits, drawn.size, slot.top_k).index));
+                drawn.floor = fmaxf(
+                    drawn.floor, logit_of(kth_largest(drawn.logits, drawn.size, slot.top_k).index));
             }
             if (slot.top_p < 1.0f) {
                 u64 before = drawn.total();
@@ -166,7 +180,8 @@ KERNEL(select_tokens, SelectParams, 1024) {
             drawn_total = block_reduce(own, Sum{});
             id = drawn.find(own, mul_high(draw(slot), drawn_total));
         }
-        if (slot.flags & RETURNS_MASK) write_mask(drawn, words + RECORD_WORDS + 2 * output.top_logprobs);
+        if (slot.flags & RETURNS_MASK)
+            write_mask(drawn, words + RECORD_WORDS + 2 * output.top_logprobs);
         changed |= drawn.scale != 1.0f || drawn.floor != of.floor;
         if (slot.flags & PROCESSED_LOGPROBS || !changed) of = drawn, total = drawn_total;
     }
@@ -177,7 +192,8 @@ KERNEL(select_tokens, SelectParams, 1024) {
     for_each_logit(of.logits, of.size, [&](u32, float x) { rank += x >= logit; });
     // Its barriers also part every read of the slot above from the writes below.
     rank = block_reduce(rank, Sum{});
-    u32 listed = output.top_logprobs ? list_top(of, total, output.top_logprobs, words + RECORD_WORDS) : 0;
+    u32 listed =
+        output.top_logprobs ? list_top(of, total, output.top_logprobs, words + RECORD_WORDS) : 0;
     if (threadIdx.x != 0) return;
     *(Record*)words = Record{DONE, id, logprob_of(of, total, logit), rank, listed};
     if (output.kind == SCORE) return;

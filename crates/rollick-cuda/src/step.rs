@@ -4,12 +4,13 @@
 use std::f32::consts::LOG2_E;
 
 use bytemuck::Pod;
+use rollick_core::BLOCK_SIZE;
 use rollick_model::{Decoder, ModelConfig, Ops, QkNorm};
 
 use crate::CudaError;
 use crate::buffers::Buffers;
 use crate::gpu::{DevicePtr, Gpu, Launch};
-use crate::inputs::{Extent, QUERIES_PER_TILE};
+use crate::inputs::Extent;
 use crate::layout::{
     AttentionParams, EmbedParams, MatmulParams, NormParams, Output, RopeParams, SelectParams,
     padded,
@@ -157,9 +158,10 @@ impl Ops for Step<'_> {
             scale: LOG2_E / (model.head_dim as f32).sqrt(),
         };
         let kernel = self.for_head_dim(["attention_64", "attention_128"]);
-        let partials = WARPS * QUERIES_PER_TILE * 4 * (model.head_dim + 8);
+        // Two stages of a block's keys and values for each warp. The partial results are smaller.
+        let stages = WARPS * 2 * (2 * BLOCK_SIZE * model.head_dim * 2);
         self.run(
-            Launch::new(kernel, [self.extent.tiles, model.num_kv_heads], 32 * WARPS, partials),
+            Launch::new(kernel, [self.extent.tiles, model.num_kv_heads], 32 * WARPS, stages),
             params,
         );
     }

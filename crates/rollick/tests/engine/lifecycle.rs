@@ -6,7 +6,7 @@ use rollick::{EngineConfig, EngineError, FinishReason, Request, SamplingParams};
 use rollick_model::DType;
 use serde_json::json;
 
-use crate::support::{Folder, config, sample, size, up_to};
+use crate::support::{Folder, config, sample, settled, size, up_to};
 
 fn tiny() -> Folder {
     Folder::random(DType::Bf16, json!({}))
@@ -18,7 +18,7 @@ fn a_group_of_256_shares_one_prefill_and_touches_only_the_blocks_it_needs() {
     let samples =
         sample(&engine, &[5; 100], SamplingParams { n: 256, ignore_eos: true, ..up_to(3) });
     assert!(samples.iter().map(|sample| sample.token_ids()).collect::<HashSet<_>>().len() > 200);
-    let stats = engine.stats();
+    let stats = settled(&engine);
     assert_eq!(stats.computed_tokens, 99 + 256 * 3);
     assert_eq!((stats.kv_blocks_touched, stats.kv_blocks_held), (6 + 256, 0));
 }
@@ -37,7 +37,8 @@ fn unseeded_requests_differ_and_report_seeds_that_json_keeps() {
 }
 
 fn endless() -> (rollick::Engine, Request) {
-    let engine = Folder::random(DType::Bf16, json!({"max_position_embeddings": 100_000})).engine();
+    let folder = Folder::random(DType::Bf16, json!({"max_position_embeddings": 100_000}));
+    let engine = folder.load(&EngineConfig { kv_cache_tokens: size(100_000), ..config() });
     (engine, Request::new(vec![1], SamplingParams { n: 4, ignore_eos: true, ..Default::default() }))
 }
 
@@ -52,7 +53,7 @@ fn an_aborted_request_returns_its_tokens_so_far_and_a_dropped_one_frees_its_bloc
     for sample in aborted.wait().unwrap().completions {
         assert!(sample.finish_reason == FinishReason::Abort && !sample.tokens.is_empty());
     }
-    assert_eq!((engine.stats().running, engine.stats().kv_blocks_held), (0, 0));
+    assert_eq!(settled(&engine).kv_blocks_held, 0);
 }
 
 #[test]

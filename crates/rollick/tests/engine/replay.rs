@@ -7,7 +7,7 @@ use rollick::{
 use rollick_model::DType;
 use serde_json::json;
 
-use crate::support::{Folder, config, on_cuda, sample, size, skip, up_to};
+use crate::support::{Folder, config, on_cuda, sample, settled, size, skip, up_to};
 
 /// Every family, stored type and tile shape, with sizes that are no multiple of a vector.
 fn models() -> [Folder; 4] {
@@ -117,7 +117,7 @@ fn no_batch_cache_state_or_engine_setting_changes_a_bit() {
                 let got = bits(&(output.completions, output.prompt_logprobs));
                 assert!(got == *expected, "model {seed}, {config:?}:\n{got}\n{expected}");
             }
-            let stats = engine.stats();
+            let stats = settled(&engine);
             assert_eq!(stats.kv_blocks_held, 0);
             preemptions += stats.preemptions;
             hits += stats.prefix_cache_hits;

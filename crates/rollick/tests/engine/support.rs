@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::num::NonZeroUsize;
 
-use rollick::{Completion, Device, Engine, EngineConfig, Request, SamplingParams};
+use rollick::{Completion, Device, Engine, EngineConfig, Request, SamplingParams, Stats};
 use rollick_model::DType;
 use rollick_model::testing::TinyModel;
 use serde_json::{Value, json};
@@ -94,4 +94,15 @@ pub fn up_to(max_tokens: u32) -> SamplingParams {
 pub fn skip(reason: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     writeln!(std::io::stderr(), "SKIPPED {test}: {reason}").unwrap();
+}
+
+/// The statistics once nothing runs. A launch in flight may outlive the last answer.
+pub fn settled(engine: &Engine) -> Stats {
+    for _ in 0..10_000 {
+        if engine.stats().running == 0 {
+            return engine.stats();
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    panic!("samples still run: {:?}", engine.stats());
 }

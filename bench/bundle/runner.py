@@ -1,6 +1,7 @@
 """Runs stages as child processes within the run's time, and keeps the report up to date."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import signal
@@ -37,6 +38,14 @@ def json_lines(stage: Stage) -> Iterator[Any]:
                 yield json.loads(line)
 
 
+def bytecode_cache(scratch: Path) -> dict[str, str]:
+    """Where packages come without bytecode, each import of transformers spends 20 s on it."""
+    spec = importlib.util.find_spec("transformers")
+    if spec and spec.cached and Path(spec.cached).exists():
+        return {}
+    return {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+
+
 def environment() -> dict[str, str]:
     # Rollick loads NVRTC by name, and pip puts it where the loader does not look.
     libraries = [str(path) for root in sys.path for path in Path(root).glob("nvidia/*/lib")]
@@ -57,6 +66,7 @@ class Runner:
         self.bin = scratch / "bin"
         self.report_path = out / "gpu-report.md"
         self._log = (out / "gpu-report.log").open("w", encoding="utf-8")
+        self._environment = environment() | bytecode_cache(scratch)
         self._start = time.monotonic()
         self._stopping = threading.Event()
         self._lock = threading.RLock()
@@ -94,7 +104,7 @@ class Runner:
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     cwd=BUNDLE,
-                    env=environment() | dict(env or {}),
+                    env=self._environment | dict(env or {}),
                     process_group=0,
                 )
             except OSError as error:

@@ -33,5 +33,5 @@ format: $(VENV)/installed
 $(VENV)/installed: tests/requirements.txt
 	python3 -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirement $<
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirement $<
 	touch $@

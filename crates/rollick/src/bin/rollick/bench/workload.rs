@@ -37,11 +37,13 @@ pub struct Costs {
 
 impl Costs {
     pub fn new(model: Model, gpu: bool) -> Result<Self, ModelError> {
-        let stored_bytes = model.weights()?.decoder.products().map(Linear::stored_bytes).sum();
-        let config = model.config;
-        let bf16_bytes = 2 * (config.layer_parameters() + config.vocab_size * config.hidden_size);
-        let (weight_bytes, kv_bytes) =
-            if gpu { (bf16_bytes, 4 * config.kv_size()) } else { (stored_bytes, 0) };
+        let config = model.config.clone();
+        let (weight_bytes, kv_bytes) = if gpu {
+            let parameters = config.layer_parameters() + config.vocab_size * config.hidden_size;
+            (2 * parameters, 4 * config.kv_size())
+        } else {
+            (model.weights()?.decoder.products().map(Linear::stored_bytes).sum(), 0)
+        };
         Ok(Self { config, weight_bytes, kv_bytes })
     }
 }

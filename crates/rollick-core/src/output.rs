@@ -36,6 +36,17 @@ pub enum FinishReason {
     Abort,
 }
 
+impl FinishReason {
+    /// As files and the wire spell it.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::Abort => "abort",
+        }
+    }
+}
+
 /// What stopped a sample, unless it was the model's first EOS id.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]

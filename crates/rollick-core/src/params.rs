@@ -63,6 +63,10 @@ pub struct SamplingParams {
     pub logprobs_mode: LogprobsMode,
     /// Returns the ids that each token was drawn among.
     pub return_sampling_mask: bool,
+    /// Leaves special tokens out of the text, where stop strings then do not see them.
+    pub skip_special_tokens: bool,
+    /// Keeps the stop string, or the token that stopped the sample, in the text.
+    pub include_stop_str_in_output: bool,
 }
 
 impl Default for SamplingParams {
@@ -88,6 +92,8 @@ impl Default for SamplingParams {
             prompt_logprobs: None,
             logprobs_mode: LogprobsMode::Raw,
             return_sampling_mask: false,
+            skip_special_tokens: true,
+            include_stop_str_in_output: false,
         }
     }
 }

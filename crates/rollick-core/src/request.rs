@@ -102,6 +102,8 @@ pub struct ValidRequest {
     pub seed: u64,
     pub selection: Arc<Selection>,
     pub stop: Vec<String>,
+    pub skip_special_tokens: bool,
+    pub include_stop_str_in_output: bool,
     pub prompt_logprobs: Option<u32>,
     pub priority: i64,
     pub cache_salt: Option<String>,
@@ -150,6 +152,8 @@ impl Request {
             seed: params.seed.unwrap_or(default_seed),
             selection: Arc::new(selection),
             stop: params.stop,
+            skip_special_tokens: params.skip_special_tokens,
+            include_stop_str_in_output: params.include_stop_str_in_output,
             prompt_logprobs: params.prompt_logprobs,
             priority,
             cache_salt,
@@ -159,6 +163,12 @@ impl Request {
 }
 
 impl SamplingParams {
+    /// Whether tokens are drawn from a part of the vocabulary, which a sampling mask can list.
+    pub fn has_mask(&self) -> bool {
+        let truncated = self.top_k > 0 || self.top_p < 1.0 || self.min_p > 0.0;
+        self.temperature > 0.0 && (truncated || self.allowed_token_ids.is_some())
+    }
+
     /// Checks the parameters for a prompt of `prompt_len` tokens and puts them in normal form.
     pub fn select(&self, limits: &Limits, prompt_len: usize) -> Result<Selection, RequestError> {
         self.check_numbers()?;
@@ -191,9 +201,8 @@ impl SamplingParams {
         );
 
         let top_k = if (self.top_k as usize) < limits.vocab_size { self.top_k } else { 0 };
-        let truncated = self.top_k > 0 || self.top_p < 1.0 || self.min_p > 0.0 || restricted;
         require!(
-            !self.return_sampling_mask || (self.temperature > 0.0 && truncated),
+            !self.return_sampling_mask || self.has_mask(),
             "return_sampling_mask",
             "needs a temperature above 0 and one of top_k, top_p, min_p or allowed_token_ids"
         );

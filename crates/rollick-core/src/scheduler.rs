@@ -46,6 +46,9 @@ pub struct SchedulerConfig {
 
 /// Where results go. Each sample gets exactly one `finish`, and nothing after it.
 pub trait Sink {
+    /// The sample has begun to run, or resumed after a preemption.
+    fn admitted(&mut self, _sample: SampleId) {}
+
     /// The next scored token of the prompt, from the second on.
     fn prompt_token(&mut self, request: RequestId, token: Token);
 
@@ -71,11 +74,16 @@ pub struct Stats {
     pub eager_steps: u64,
     /// Rows planned, recomputed ones included.
     pub computed_tokens: u64,
+    /// Of the requests that have begun, each prompt once, cached or not.
+    pub prompt_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
     /// Tokens looked up in the prefix cache, and those found.
     pub prefix_cache_queries: u64,
     pub prefix_cache_hits: u64,
+    /// The same for KV that another server computed. A lone server has none.
+    pub external_cache_queries: u64,
+    pub external_cache_hits: u64,
 }
 
 /// What the scheduler remembers of a plan until its output comes.
@@ -157,13 +165,13 @@ impl Scheduler {
     }
 
     /// The next plan, or `None` if the executor is full or no row can run until an output comes.
-    pub fn schedule(&mut self) -> Option<StepPlan> {
+    pub fn schedule(&mut self, sink: &mut impl Sink) -> Option<StepPlan> {
         if self.in_flight.len() == self.config.capacity.max_in_flight {
             return None;
         }
         let mut draft = Draft::default();
         if self.continue_running(&mut draft) {
-            self.admit_waiting(&mut draft);
+            self.admit_waiting(&mut draft, sink);
         }
         if draft.plan.chunks.is_empty() {
             return None;
@@ -241,7 +249,7 @@ impl Scheduler {
         true
     }
 
-    fn admit_waiting(&mut self, draft: &mut Draft) {
+    fn admit_waiting(&mut self, draft: &mut Draft, sink: &mut impl Sink) {
         // Samples that wait one step for a sibling's prefill keep their claim on a slot.
         let mut reserved = 0;
         let mut after = Bound::Unbounded;
@@ -264,6 +272,7 @@ impl Scheduler {
             }
             hit.tail = hit.tail.filter(|_| needed < self.pool.available());
             self.admit(id, hit, draft);
+            sink.admitted(id);
         }
     }
 
@@ -282,6 +291,7 @@ impl Scheduler {
         sequence.planned = sequence.computed;
         if sequence.cached.is_none() {
             sequence.cached = Some(sequence.computed);
+            self.counters.prompt_tokens += if id.index == 0 { sequence.known() as u64 } else { 0 };
             self.counters.prefix_cache_queries += sequence.known() as u64;
             self.counters.prefix_cache_hits += sequence.computed as u64;
         }

@@ -162,7 +162,7 @@ impl Rig {
 
     /// Plans as far ahead as allowed, then runs the oldest plan as late as possible.
     fn step(&mut self) {
-        while let Some(plan) = self.scheduler.schedule() {
+        while let Some(plan) = self.scheduler.schedule(&mut self.results) {
             assert!(plan.tokens.len() <= self.config.max_num_batched_tokens);
             assert!(plan.chunks.iter().all(|chunk| chunk.slot < self.config.max_num_seqs));
             assert!(plan.blocks.iter().all(|&id| (id as usize) < self.config.capacity.kv_blocks));

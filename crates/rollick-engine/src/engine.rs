@@ -10,10 +10,10 @@ use rollick_core::{
 };
 use rollick_text::Tokenizer;
 
-use crate::output::Decoding;
 use crate::results::Open;
+use crate::transcript::Decoding;
 use crate::worker::{self, Command};
-use crate::{EngineError, RequestOutput};
+use crate::{AbortHandle, EngineError, Observer, Pending, RequestOutput, Streaming};
 
 /// A loaded model on a back end.
 pub struct Setup {
@@ -120,14 +120,18 @@ impl Engine {
 
     /// Queues a request. Those queued at the same time are batched together.
     pub fn submit(&self, request: Request) -> Result<Pending, EngineError> {
-        let request = Arc::new(self.validate(request)?);
-        let arrival = self.arrivals.fetch_add(1, Ordering::Relaxed);
-        let id = RequestId { priority: request.priority, arrival };
-        let decoding = self.tokenizer.clone().map(|tokenizer| Decoding::new(tokenizer, &request));
-        let (reply, output) = flume::bounded(1);
-        let open = Box::new(Open::new(&request, decoding, reply));
-        self.send(Command::Submit { id, request, open })?;
-        Ok(Pending { id, output, commands: self.commands.clone() })
+        Ok(self.queue(request, false)?.0)
+    }
+
+    /// Queues a request whose tokens come as they are made.
+    pub fn stream(&self, request: Request) -> Result<Streaming, EngineError> {
+        let (pending, decoding) = self.queue(request, true)?;
+        Ok(Streaming::new(pending, decoding))
+    }
+
+    /// Reports on all later samples to `observer`, in place of any earlier one.
+    pub fn observe(&self, observer: Arc<dyn Observer>) -> Result<(), EngineError> {
+        self.send(Command::Observe(observer))
     }
 
     /// Submits a request and waits for it.
@@ -140,15 +144,34 @@ impl Engine {
         self.send(Command::ResetPrefixCache)
     }
 
+    fn queue(
+        &self,
+        request: Request,
+        streams: bool,
+    ) -> Result<(Pending, Option<Decoding>), EngineError> {
+        let request = Arc::new(self.validate(request)?);
+        let arrival = self.arrivals.fetch_add(1, Ordering::Relaxed);
+        let id = RequestId { priority: request.priority, arrival };
+        let decoding = self.tokenizer.clone().map(|tokenizer| Decoding::new(tokenizer, &request));
+        let (reply, events) = flume::unbounded();
+        let open = Box::new(Open::new(&request, decoding.clone(), streams, reply));
+        self.send(Command::Submit { id, request, open })?;
+        Ok((
+            Pending { handle: AbortHandle { id, commands: self.commands.clone() }, events },
+            decoding,
+        ))
+    }
+
     fn validate(&self, mut request: Request) -> Result<ValidRequest, RequestError> {
-        let SamplingParams { stop, stop_token_ids, .. } = &mut request.params;
+        let SamplingParams { stop, stop_token_ids, skip_special_tokens, .. } = &mut request.params;
         for text in stop {
             let Some(tokenizer) = &self.tokenizer else {
                 let problem = "needs a tokenizer, and the model has no tokenizer.json".into();
                 return Err(RequestError { param: "stop", problem });
             };
-            // A special token is left out of the text, where it could never match.
-            stop_token_ids.extend(tokenizer.special_token_id(text));
+            // A special token that is left out of the text could never match there.
+            stop_token_ids
+                .extend(tokenizer.special_token_id(text).filter(|_| *skip_special_tokens));
         }
         request.validate(&self.info.limits, random_seed())
     }
@@ -195,38 +218,6 @@ impl Setup {
             max_num_batched_tokens: self.max_num_batched_tokens,
             max_idle_blocks: self.max_idle_blocks,
             capacity: self.executor.capacity(),
-        }
-    }
-}
-
-/// A submitted request. Dropping it aborts the request.
-#[must_use = "dropping a pending request aborts it"]
-pub struct Pending {
-    id: RequestId,
-    output: flume::Receiver<Result<RequestOutput, EngineError>>,
-    commands: mpsc::Sender<Command>,
-}
-
-impl Pending {
-    pub fn wait(self) -> Result<RequestOutput, EngineError> {
-        self.output.recv().unwrap_or(Err(EngineError::Stopped))
-    }
-
-    /// [`Pending::wait`] for any async runtime.
-    pub async fn output(self) -> Result<RequestOutput, EngineError> {
-        self.output.recv_async().await.unwrap_or(Err(EngineError::Stopped))
-    }
-
-    /// Ends the unfinished samples. Waiting then gives their tokens so far.
-    pub fn abort(&self) {
-        _ = self.commands.send(Command::Abort(self.id));
-    }
-}
-
-impl Drop for Pending {
-    fn drop(&mut self) {
-        if !self.output.is_disconnected() {
-            self.abort();
         }
     }
 }

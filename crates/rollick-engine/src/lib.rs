@@ -2,10 +2,15 @@
 
 mod engine;
 mod error;
+mod observer;
 mod output;
+mod pending;
 mod results;
+mod transcript;
 mod worker;
 
-pub use engine::{Engine, EngineInfo, Pending, Setup, random_seed};
+pub use engine::{Engine, EngineInfo, Setup, random_seed};
 pub use error::EngineError;
-pub use output::{Completion, RequestOutput};
+pub use observer::{Observer, SampleReport};
+pub use output::{Completion, Delta, Event, RequestOutput};
+pub use pending::{AbortHandle, Pending, Streaming};

@@ -1,12 +1,11 @@
-//! A finished request.
+//! What a request gives, whole or in parts.
 
-use std::fmt;
 use std::sync::Arc;
 
-use rollick_core::{FinishReason, StopReason, Token, ValidRequest};
-use rollick_text::{TextOptions, TextStream, Tokenizer};
+use rollick_core::{Finish, FinishReason, StopReason, Token};
 
 use crate::EngineError;
+use crate::transcript::Decoding;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -34,6 +33,10 @@ pub struct Completion {
 }
 
 impl Completion {
+    pub fn finish(&self) -> Finish {
+        Finish { reason: self.finish_reason, stop_reason: self.stop_reason.clone() }
+    }
+
     pub fn token_ids(&self) -> Vec<u32> {
         self.tokens.iter().map(|token| token.id).collect()
     }
@@ -44,45 +47,33 @@ impl Completion {
 }
 
 impl RequestOutput {
-    /// The text of one of its completions, cut at a stop string. `None` without a tokenizer.
+    /// The text of one of its completions, without what stopped it. `None` without a tokenizer.
     pub fn text(&self, completion: &Completion) -> Result<Option<String>, EngineError> {
-        let Some(decoding) = &self.decoding else { return Ok(None) };
-        let mut stream = decoding.stream(&self.prompt_token_ids);
-        for token in &completion.tokens {
-            stream.push(token.id)?;
-        }
-        Ok(Some(stream.finish()?))
+        let (tokens, finish) = (&completion.tokens, completion.finish());
+        self.decoding
+            .as_ref()
+            .map(|decoding| decoding.advance(&mut None, tokens, Some(&finish)))
+            .transpose()
     }
 }
 
-/// How a request's tokens become text.
-#[derive(Clone)]
-pub(crate) struct Decoding {
-    tokenizer: Arc<Tokenizer>,
-    options: Arc<TextOptions>,
+/// A part of a streamed request.
+#[derive(Clone, Debug)]
+pub enum Event {
+    Delta(Delta),
+    /// Comes last. Its completions hold no tokens, since the deltas did.
+    Done(RequestOutput),
 }
 
-impl Decoding {
-    pub fn new(tokenizer: Arc<Tokenizer>, request: &ValidRequest) -> Self {
-        let options = TextOptions {
-            stop: request.stop.clone(),
-            min_tokens: request.selection.min_tokens as usize,
-            ..TextOptions::default()
-        };
-        Self { tokenizer, options: Arc::new(options) }
-    }
-
-    pub fn has_stop_strings(&self) -> bool {
-        !self.options.stop.is_empty()
-    }
-
-    pub fn stream(&self, prompt: &[u32]) -> TextStream {
-        TextStream::new(self.tokenizer.clone(), prompt, self.options.clone())
-    }
-}
-
-impl fmt::Debug for Decoding {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Decoding").finish_non_exhaustive()
-    }
+/// What one sample has gained.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Delta {
+    pub index: usize,
+    pub seed: u64,
+    pub tokens: Vec<Token>,
+    /// Never part of a character, nor what may become a stop string. `None` without a tokenizer.
+    pub text: Option<String>,
+    /// Set on the sample's last delta.
+    pub finish: Option<Finish>,
 }

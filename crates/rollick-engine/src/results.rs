@@ -1,33 +1,52 @@
-//! Gathers each request's tokens, and finds its stop strings.
+//! Gathers or streams each request's tokens, and finds its stop strings.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
 
 use rollick_core::{
     Finish, FinishReason, NonFinite, RequestId, SampleId, Sink, Token, ValidRequest,
 };
 use rollick_text::TextStream;
 
-use crate::output::Decoding;
-use crate::{Completion, EngineError, RequestOutput};
+use crate::transcript::Decoding;
+use crate::{Completion, Delta, EngineError, Event, Observer, RequestOutput, SampleReport};
 
-pub(crate) type Reply = flume::Sender<Result<RequestOutput, EngineError>>;
+pub(crate) type Reply = flume::Sender<Result<Event, EngineError>>;
 
 /// Each of `n`, the length and the lists of a token has a limit, but their product needs one too.
+/// It also bounds what a stream that nobody reads can hold.
 const MAX_RESULT_BYTES: usize = 1 << 30;
+
+/// A sample that has begun and not finished.
+struct Running {
+    admitted: Instant,
+    /// When its first and its latest token came.
+    token_times: Option<(Instant, Instant)>,
+    tokens: usize,
+    /// Only stop strings need text on the engine's thread.
+    text: Option<TextStream>,
+}
 
 /// A request that has samples still to finish.
 pub(crate) struct Open {
     output: RequestOutput,
     error: Option<EngineError>,
+    arrived: Instant,
     unfinished: u32,
     bytes: usize,
-    /// Only stop strings need text on the engine's thread.
-    streams: HashMap<u32, TextStream>,
+    running: HashMap<u32, Running>,
+    streams: bool,
     reply: Reply,
 }
 
 impl Open {
-    pub fn new(request: &ValidRequest, decoding: Option<Decoding>, reply: Reply) -> Self {
+    pub fn new(
+        request: &ValidRequest,
+        decoding: Option<Decoding>,
+        streams: bool,
+        reply: Reply,
+    ) -> Self {
         let completion = |index| Completion {
             seed: request.sample_seed(index),
             tokens: Vec::new(),
@@ -41,12 +60,15 @@ impl Open {
             cached_tokens: 0,
             decoding,
         };
+        let (arrived, running) = (Instant::now(), HashMap::new());
         Self {
             output,
             error: None,
+            arrived,
             unfinished: request.n,
             bytes: 0,
-            streams: HashMap::new(),
+            running,
+            streams,
             reply,
         }
     }
@@ -54,8 +76,10 @@ impl Open {
 
 #[derive(Default)]
 pub(crate) struct Results {
+    pub observer: Option<Arc<dyn Observer>>,
     open: HashMap<RequestId, Open>,
-    finished: Vec<Open>,
+    /// What is to be sent after this step.
+    outbox: Vec<(Reply, Result<Event, EngineError>)>,
 }
 
 impl Results {
@@ -64,61 +88,122 @@ impl Results {
     }
 
     pub fn deliver(&mut self) {
-        for Open { output, error, reply, .. } in self.finished.drain(..) {
+        for (reply, event) in self.outbox.drain(..) {
             // A caller that has left needs no answer.
-            _ = reply.send(error.map_or(Ok(output), Err));
+            _ = reply.send(event);
         }
     }
 
-    fn get(&mut self, id: RequestId) -> &mut Open {
-        self.open.get_mut(&id).expect("the scheduler reports only open requests")
+    /// Keeps a sample's news for the whole reply, or adds it to this step's delta.
+    fn record(&mut self, sample: SampleId, token: Option<Token>, finish: Option<Finish>) {
+        let Open { output, streams, reply, error, .. } = get(&mut self.open, sample.request);
+        let (index, completion) =
+            (sample.index as usize, &mut output.completions[sample.index as usize]);
+        if let Some(Finish { reason, stop_reason }) = finish.clone() {
+            (completion.finish_reason, completion.stop_reason) = (reason, stop_reason);
+        }
+        match self.outbox.last_mut() {
+            _ if error.is_some() => {}
+            _ if !*streams => completion.tokens.extend(token),
+            Some((to, Ok(Event::Delta(delta))))
+                if delta.index == index && to.same_channel(reply) =>
+            {
+                delta.tokens.extend(token);
+                delta.finish = finish;
+            }
+            _ => {
+                let delta = Delta {
+                    index,
+                    seed: completion.seed,
+                    tokens: Vec::from_iter(token),
+                    text: None,
+                    finish,
+                };
+                self.outbox.push((reply.clone(), Ok(Event::Delta(delta))));
+            }
+        }
     }
 }
 
+fn get(open: &mut HashMap<RequestId, Open>, id: RequestId) -> &mut Open {
+    open.get_mut(&id).expect("the scheduler reports only open requests")
+}
+
 impl Sink for Results {
+    fn admitted(&mut self, sample: SampleId) {
+        let Open { output, running, .. } = get(&mut self.open, sample.request);
+        running.entry(sample.index).or_insert_with(|| {
+            let text =
+                output.decoding.as_ref().filter(|d| d.has_stop_strings()).map(Decoding::stream);
+            Running { admitted: Instant::now(), token_times: None, tokens: 0, text }
+        });
+    }
+
     fn prompt_token(&mut self, request: RequestId, token: Token) {
-        self.get(request).output.prompt_logprobs.get_or_insert_default().push(token);
+        get(&mut self.open, request).output.prompt_logprobs.get_or_insert_default().push(token);
     }
 
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
-        let Open { output, streams, error, bytes, .. } = self.get(sample.request);
+        let Open { running, error, bytes, arrived, .. } = get(&mut self.open, sample.request);
+        let (running, now) =
+            (running.get_mut(&sample.index).expect("it was admitted"), Instant::now());
+        match (&self.observer, running.token_times) {
+            (Some(observer), None) => observer.first_token(now - *arrived),
+            (Some(observer), Some((_, latest))) => observer.next_token(now - latest),
+            (None, _) => {}
+        }
+        running.token_times.get_or_insert((now, now)).1 = now;
+        running.tokens += 1;
+
         *bytes += size_of::<Token>() + size_of_val(&*token.top) + size_of_val(&*token.mask);
         if *bytes > MAX_RESULT_BYTES {
             *error = Some(EngineError::TooLarge);
         }
-        if error.is_some() {
-            // The request fails, so this sample need not go on.
-            return Some(String::new());
+        let mut stop = None;
+        match running.text.as_mut().map(|text| text.push(token.id)) {
+            Some(Err(cause)) => *error = Some(cause.into()),
+            Some(Ok(found)) => stop = found.map(str::to_owned),
+            None => {}
         }
-        let id = token.id;
-        output.completions[sample.index as usize].tokens.push(token);
-        let decoding = output.decoding.as_ref().filter(|decoding| decoding.has_stop_strings())?;
-        let stream = streams.entry(sample.index);
-        match stream.or_insert_with(|| decoding.stream(&output.prompt_token_ids)).push(id) {
-            Ok(stop) => stop.map(str::to_owned),
-            Err(cause) => {
-                *error = Some(cause.into());
-                None
-            }
-        }
+        // If the request fails, this sample need not go on.
+        let stop = error.as_ref().map(|_| String::new()).or(stop);
+        self.record(sample, Some(token), None);
+        stop
     }
 
     fn finish(&mut self, sample: SampleId, finish: Result<Finish, NonFinite>, cached: usize) {
-        let open = self.get(sample.request);
-        let completion = &mut open.output.completions[sample.index as usize];
         match finish {
-            Ok(Finish { reason, stop_reason }) => {
-                (completion.finish_reason, completion.stop_reason) = (reason, stop_reason);
+            Ok(finish) => self.record(sample, None, Some(finish)),
+            Err(NonFinite) => {
+                get(&mut self.open, sample.request).error = Some(EngineError::NonFinite)
             }
-            Err(NonFinite) => open.error = Some(EngineError::NonFinite),
+        }
+        let open = get(&mut self.open, sample.request);
+        let (running, now) = (open.running.remove(&sample.index), Instant::now());
+        if let Some(observer) = &self.observer {
+            let admitted = running.as_ref().map_or(now, |running| running.admitted);
+            let first_token = running
+                .as_ref()
+                .and_then(|running| running.token_times)
+                .map_or(now, |times| times.0);
+            let reason = open.output.completions[sample.index as usize].finish_reason;
+            observer.finish(&SampleReport {
+                finish_reason: open.error.is_none().then_some(reason),
+                prompt_tokens: open.output.prompt_token_ids.len(),
+                generated_tokens: running.map_or(0, |running| running.tokens),
+                queue: admitted - open.arrived,
+                prefill: first_token - admitted,
+                decode: now - first_token,
+            });
         }
         if sample.index == 0 {
             open.output.cached_tokens = cached;
         }
-        open.streams.remove(&sample.index);
         open.unfinished -= 1;
         if open.unfinished == 0 {
-            self.finished.extend(self.open.remove(&sample.request));
+            let Open { output, error, reply, .. } =
+                self.open.remove(&sample.request).expect("it is open");
+            self.outbox.push((reply, error.map_or(Ok(Event::Done(output)), Err)));
         }
     }
 }
@@ -135,7 +220,8 @@ mod tests {
         let request = Request::new(vec![0], Default::default()).validate(&limits, 0).unwrap();
         let sample = SampleId { request: RequestId { priority: 0, arrival: 0 }, index: 0 };
         let (mut results, (reply, output)) = (Results::default(), flume::bounded(1));
-        results.open(sample.request, Open::new(&request, None, reply));
+        results.open(sample.request, Open::new(&request, None, false, reply));
+        results.admitted(sample);
         // Zeroed pages that nothing touches take no memory.
         let half = || Token { mask: vec![0; MAX_RESULT_BYTES / 8], ..Token::default() };
         assert_eq!([(); 2].map(|()| results.token(sample, half()).is_some()), [false, true]);

@@ -7,12 +7,14 @@ use rollick_core::{
     Executor, ExecutorError, RequestId, Scheduler, SchedulerConfig, Stats, ValidRequest,
 };
 
+use crate::Observer;
 use crate::results::{Open, Results};
 
 pub(crate) enum Command {
     Submit { id: RequestId, request: Arc<ValidRequest>, open: Box<Open> },
     Abort(RequestId),
     ResetPrefixCache,
+    Observe(Arc<dyn Observer>),
     Shutdown,
 }
 
@@ -36,10 +38,11 @@ pub(crate) fn run(
                 }
                 Command::Abort(id) => scheduler.abort(id, &mut results),
                 Command::ResetPrefixCache => scheduler.reset_prefix_cache(),
+                Command::Observe(observer) => results.observer = Some(observer),
                 Command::Shutdown => return Ok(()),
             }
         }
-        while let Some(plan) = scheduler.schedule() {
+        while let Some(plan) = scheduler.schedule(&mut results) {
             executor.submit(&plan)?;
         }
         if scheduler.awaits_output() {

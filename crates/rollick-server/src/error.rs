@@ -1,33 +1,74 @@
 //! Errors in vLLM's shape.
 
 use axum::Json;
-use axum::extract::rejection::JsonRejection;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use rollick_engine::EngineError;
-use serde_json::{Map, Value, json};
+use rollick_text::TextError;
+use serde::Serialize;
+use utoipa::ToSchema;
 
+/// Messages may quote the request, and are cut to this many characters.
+const MAX_MESSAGE_CHARS: usize = 2000;
+
+#[derive(Debug, Serialize, ToSchema)]
 pub(crate) struct ApiError {
-    status: StatusCode,
-    param: Option<String>,
+    error: ErrorInfo,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+struct ErrorInfo {
     message: String,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    /// The field at fault.
+    param: Option<String>,
+    /// The HTTP status.
+    code: u16,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, param: Option<&str>, message: impl ToString) -> Self {
-        Self { status, param: param.map(str::to_owned), message: message.to_string() }
+        let kind = match status {
+            StatusCode::UNAUTHORIZED => "AuthenticationError",
+            StatusCode::NOT_FOUND => "NotFoundError",
+            StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailableError",
+            _ if status.is_client_error() => "BadRequestError",
+            _ => "InternalServerError",
+        };
+        let cut = |text: &str| text.chars().take(MAX_MESSAGE_CHARS).collect();
+        let error = ErrorInfo {
+            message: cut(&message.to_string()),
+            kind,
+            param: param.map(cut),
+            code: status.as_u16(),
+        };
+        Self { error }
     }
 
     pub fn bad_request(param: &str, problem: &str) -> Self {
         Self::new(StatusCode::BAD_REQUEST, Some(param), format!("{param} {problem}"))
     }
-}
 
-/// Refuses the first of the unparsed fields that is set. Null asks for nothing.
-pub(crate) fn refuse_unsupported(fields: &Map<String, Value>) -> Result<(), ApiError> {
-    match fields.iter().find(|(_, value)| !value.is_null()) {
-        Some((name, _)) => Err(ApiError::bad_request(name, "is not supported")),
-        None => Ok(()),
+    pub fn unsupported(param: &str) -> Self {
+        Self::bad_request(param, "is not supported, and ignoring it would change the result")
+    }
+
+    pub fn text(param: &str, error: TextError) -> Self {
+        match error {
+            TextError::Decode { .. } => EngineError::from(error).into(),
+            _ => Self::new(StatusCode::BAD_REQUEST, Some(param), error),
+        }
+    }
+
+    /// An engine's error, with its fields under the names that the route gives them.
+    pub fn renamed(mut error: EngineError, names: &[(&str, &'static str)]) -> Self {
+        if let EngineError::Request(error) = &mut error
+            && let Some((_, name)) = names.iter().find(|(own, _)| *own == error.param)
+        {
+            error.param = name;
+        }
+        error.into()
     }
 }
 
@@ -42,26 +83,14 @@ impl From<EngineError> for ApiError {
     }
 }
 
-impl From<JsonRejection> for ApiError {
-    fn from(rejection: JsonRejection) -> Self {
-        let status = match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => StatusCode::PAYLOAD_TOO_LARGE,
-            _ => StatusCode::BAD_REQUEST,
-        };
-        Self::new(status, None, rejection.body_text())
+impl From<tokio::task::JoinError> for ApiError {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, None, error)
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let Self { status, param, message } = self;
-        let kind = match status {
-            StatusCode::NOT_FOUND => "NotFoundError",
-            _ if status.is_client_error() => "BadRequestError",
-            _ => "InternalServerError",
-        };
-        let error =
-            json!({"message": message, "type": kind, "param": param, "code": status.as_u16()});
-        (status, Json(json!({"error": error}))).into_response()
+        (StatusCode::from_u16(self.error.code).expect("it was one"), Json(self)).into_response()
     }
 }

@@ -1,31 +1,18 @@
-//! vLLM's token API over HTTP.
+//! vLLM's token API and the OpenAI API over HTTP.
+//!
+//! A route parses its body into engine requests, and `job` runs them. A whole reply and a stream
+//! are built from the same pieces by the same code, so the two cannot disagree.
 
+mod app;
+mod config;
 mod error;
-mod generate;
-mod logprobs;
+mod job;
 mod metrics;
-mod sampling;
+mod queue;
+mod routes;
+mod server;
+mod stats_log;
+mod wire;
 
-use std::sync::Arc;
-
-use axum::Router;
-use axum::extract::{DefaultBodyLimit, State};
-use axum::http::StatusCode;
-use axum::routing::{get, post};
-use rollick_engine::Engine;
-
-/// Room for a prompt of several million token ids.
-const MAX_BODY_BYTES: usize = 32 << 20;
-
-pub fn router(engine: Arc<Engine>) -> Router {
-    Router::new()
-        .route("/health", get(health))
-        .route("/metrics", get(metrics::handle))
-        .route("/inference/v1/generate", post(generate::handle))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(engine)
-}
-
-async fn health(State(engine): State<Arc<Engine>>) -> StatusCode {
-    if engine.is_alive() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
-}
+pub use config::ServerConfig;
+pub use server::Server;

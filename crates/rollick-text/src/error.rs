@@ -3,6 +3,7 @@ use std::path::{Path, PathBuf};
 
 /// Each message holds its whole cause, so that it can go to a client as it is.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum TextError {
     #[error("cannot load {}: {reason}", path.display())]
     Load { path: PathBuf, reason: String },

@@ -6,8 +6,10 @@ mod error;
 mod piece;
 mod stream;
 mod tokenizer;
+mod tool_calls;
 
 pub use chat::ChatOptions;
 pub use error::TextError;
 pub use stream::{TextOptions, TextStream};
 pub use tokenizer::Tokenizer;
+pub use tool_calls::{ToolCall, ToolCallStream, ToolFormat};

@@ -3,10 +3,10 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::TextError;
 use crate::chat::{Chat, ChatOptions};
 use crate::config::{Config, read_if_present};
 use crate::piece::{Spelling, Utf8Joiner};
+use crate::{TextError, ToolFormat};
 
 /// The tokenizer and chat templates of a model folder.
 pub struct Tokenizer {
@@ -50,6 +50,18 @@ impl Tokenizer {
         }
     }
 
+    /// With special tokens. Text that a template rendered elsewhere has its BOS already, and gets no
+    /// second one.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>, TextError> {
+        let mut ids = self.encode(text, true)?;
+        if matches!(ids[..], [a, b, ..] if a == b)
+            && ids[1..].starts_with(&self.encode(text, false)?)
+        {
+            ids.remove(0);
+        }
+        Ok(ids)
+    }
+
     /// Unknown ids decode to nothing, and bytes that are not UTF-8 to U+FFFD.
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String, TextError> {
         let mut decoder = self.decoder(&[], skip_special_tokens);
@@ -82,6 +94,26 @@ impl Tokenizer {
 
     pub fn has_chat_template(&self) -> bool {
         self.chat.has_template()
+    }
+
+    /// How the chat template writes tool calls, if in a way that can be read back.
+    pub fn tool_format(&self) -> Option<ToolFormat> {
+        self.chat.tool_format
+    }
+
+    /// What a token adds in the middle of a text, which may be part of a character.
+    pub fn token_bytes(&self, id: u32) -> Result<Vec<u8>, TextError> {
+        self.token(id, false).map_or(Ok(Vec::new()), |token| self.spell(id, token, true))
+    }
+
+    /// The token as the vocabulary writes it.
+    pub fn token_name(&self, id: u32) -> Option<String> {
+        self.token(id, false)
+    }
+
+    fn spell(&self, id: u32, token: String, mid_text: bool) -> Result<Vec<u8>, TextError> {
+        (self.spelling.bytes(token, mid_text))
+            .map_err(|error| TextError::Decode { id, reason: error.to_string() })
     }
 
     /// A decoder for the tokens that follow `prompt`.
@@ -134,8 +166,7 @@ impl Decoder {
     /// Appends the whole characters that `id` completes.
     pub fn push(&mut self, from: &Tokenizer, id: u32, text: &mut String) -> Result<(), TextError> {
         let Some(token) = from.token(id, self.skip_special_tokens) else { return Ok(()) };
-        let bytes = (from.spelling.bytes(token, self.mid_text))
-            .map_err(|error| TextError::Decode { id, reason: error.to_string() })?;
+        let bytes = from.spell(id, token, self.mid_text)?;
         self.mid_text = true;
         self.joiner.push(&bytes, text);
         Ok(())

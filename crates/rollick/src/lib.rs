@@ -25,11 +25,12 @@ pub use config::{Device, EngineConfig};
 pub use hub::model_dir;
 pub use load::{LoadError, load};
 pub use rollick_core::{
-    FinishReason, Limits, Logprob, LogprobsMode, Request, RequestError, SamplingParams, Stats,
-    StopReason, Token, derive_seed,
+    Finish, FinishReason, Limits, Logprob, LogprobsMode, Request, RequestError, SamplingParams,
+    Stats, StopReason, Token, derive_seed,
 };
 pub use rollick_engine::{
-    Completion, Engine, EngineError, EngineInfo, Pending, RequestOutput, random_seed,
+    AbortHandle, Completion, Delta, Engine, EngineError, EngineInfo, Event, Observer, Pending,
+    RequestOutput, SampleReport, Streaming, random_seed,
 };
 pub use rollick_model::ModelError;
-pub use rollick_text::{ChatOptions, TextError, Tokenizer};
+pub use rollick_text::{ChatOptions, TextError, Tokenizer, ToolFormat};

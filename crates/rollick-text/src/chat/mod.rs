@@ -11,8 +11,8 @@ use minijinja::value::Serde;
 use serde_json::{Map, Value};
 
 use self::template::{Template, Variables};
-use crate::TextError;
 use crate::config::Config;
+use crate::{TextError, ToolFormat};
 
 /// Variables that have an argument of their own.
 const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
@@ -36,15 +36,18 @@ pub(crate) struct Chat {
     templates: BTreeMap<String, Template>,
     /// What every rendering starts from; kwargs may replace these.
     defaults: Variables,
+    pub tool_format: Option<ToolFormat>,
 }
 
 impl Chat {
     pub fn new(config: Config) -> Self {
+        let for_tools = config.templates.get("tool_use").or(config.templates.get("default"));
+        let tool_format = for_tools.and_then(|source| ToolFormat::of_template(&source.text));
         let templates = config.templates.into_iter().map(|(name, s)| (name, Template::compile(s)));
         let tokens = config.named_tokens.into_iter().map(|(name, t)| (name, t.content.into()));
         // transformers always defines `documents`, and templates compare it with none.
         let defaults = tokens.chain([("documents".into(), ().into())]).collect();
-        Self { templates: templates.collect(), defaults }
+        Self { templates: templates.collect(), defaults, tool_format }
     }
 
     pub fn has_template(&self) -> bool {

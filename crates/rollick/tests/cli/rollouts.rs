@@ -96,7 +96,7 @@ fn a_line_says_what_stopped_it() {
     for (flags, expected) in [
         ("--allowed-token-ids 257", json!([[EOS], "", "stop", null])),
         ("--allowed-token-ids 257 --ignore-eos", json!([[EOS, EOS, EOS], "", "length", null])),
-        ("--allowed-token-ids 97 --stop-token-ids 97", json!([[97], "a", "stop", 97])),
+        ("--allowed-token-ids 97 --stop-token-ids 97", json!([[97], "", "stop", 97])),
         ("--allowed-token-ids 257 --ignore-eos --stop </s>", json!([[EOS], "", "stop", EOS])),
         ("--allowed-token-ids 97 --stop b --stop aa", json!([[97, 97], "", "stop", "aa"])),
     ] {

@@ -54,7 +54,7 @@ impl<'a> Encoder<'a> {
             }
             Content::Text(text) => {
                 self.used_raw = true;
-                Ok(encode_raw(self.tokenizer()?, &text).map_err(|error| error.to_string()))
+                Ok(self.tokenizer()?.encode_prompt(&text).map_err(|error| error.to_string()))
             }
             Content::TokenIds(ids) => Ok(Ok(ids)),
         }
@@ -91,17 +91,6 @@ impl<'a> Encoder<'a> {
         let missing = "the model has no tokenizer.json, so prompts must be rows of `token_ids`";
         Ok(self.engine.tokenizer().context(missing)?)
     }
-}
-
-/// Text that a template rendered elsewhere has its BOS already, and gets no second one.
-fn encode_raw(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>, TextError> {
-    let mut ids = tokenizer.encode(text, true)?;
-    if matches!(ids[..], [a, b, ..] if a == b)
-        && ids[1..].starts_with(&tokenizer.encode(text, false)?)
-    {
-        ids.remove(0);
-    }
-    Ok(ids)
 }
 
 /// How many tokens a sample of this prompt may have; or why the engine would refuse the prompt.

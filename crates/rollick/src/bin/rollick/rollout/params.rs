@@ -65,6 +65,8 @@ impl Params {
                 LogprobsMode::Processed => rollick::LogprobsMode::Processed,
             },
             return_sampling_mask: self.return_sampling_mask,
+            skip_special_tokens: true,
+            include_stop_str_in_output: false,
         }
     }
 }

@@ -1,20 +1,28 @@
-//! `sampling_params` on the wire.
+//! Sampling parameters on the wire.
 
 use std::collections::BTreeMap;
 
 use rollick_core::{LogprobsMode, SamplingParams};
 use serde::Deserialize;
-use serde_json::{Map, Number, Value};
+use serde_json::Number;
+use utoipa::ToSchema;
 
-use crate::error::{ApiError, refuse_unsupported};
+use crate::app::App;
+use crate::error::ApiError;
+use crate::wire::common::Strings;
+use crate::wire::fields::Fields;
 
-#[derive(Default, Deserialize)]
-pub(crate) struct WireSampling {
+/// Null is the default. The logprobs of sampled tokens are asked for in each route's own way.
+#[derive(Deserialize, ToSchema)]
+pub(crate) struct Sampling {
     n: Option<u32>,
+    /// Choice `i` uses `seed + i`. -1 is no seed.
+    #[schema(value_type = Option<i64>)]
     seed: Option<Number>,
     max_tokens: Option<u32>,
     min_tokens: Option<u32>,
     temperature: Option<f32>,
+    /// 0 and -1 are off.
     top_k: Option<i64>,
     top_p: Option<f32>,
     min_p: Option<f32>,
@@ -24,28 +32,29 @@ pub(crate) struct WireSampling {
     stop: Option<Strings>,
     stop_token_ids: Option<Vec<u32>>,
     ignore_eos: Option<bool>,
+    #[schema(value_type = Option<BTreeMap<String, f32>>)]
     logit_bias: Option<BTreeMap<u32, f32>>,
     allowed_token_ids: Option<Vec<u32>>,
-    logprobs: Option<u32>,
-    prompt_logprobs: Option<u32>,
+    /// -1 is the whole vocabulary.
+    prompt_logprobs: Option<i64>,
+    /// `raw` or `processed`.
+    #[schema(value_type = Option<String>)]
     logprobs_mode: Option<LogprobsMode>,
-    return_sampling_mask: Option<bool>,
-    #[serde(flatten)]
-    unsupported: Map<String, Value>,
+    skip_special_tokens: Option<bool>,
+    include_stop_str_in_output: Option<bool>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Strings {
-    One(String),
-    Many(Vec<String>),
-}
+impl Sampling {
+    /// The fields of an OpenAI route, which clamps each bias to 100 as vLLM does.
+    pub fn take_openai(app: &App, fields: &mut Fields) -> Result<SamplingParams, ApiError> {
+        let mut params = fields.take::<Self>()?.into_params(app)?;
+        params.logit_bias.values_mut().for_each(|bias| *bias = bias.clamp(-100.0, 100.0));
+        fields.nested("vllm_xargs", |_| Ok(()))?;
+        Ok(params)
+    }
 
-impl TryFrom<WireSampling> for SamplingParams {
-    type Error = ApiError;
-
-    fn try_from(wire: WireSampling) -> Result<Self, ApiError> {
-        let WireSampling {
+    pub fn into_params(self, app: &App) -> Result<SamplingParams, ApiError> {
+        let Self {
             n,
             seed,
             max_tokens,
@@ -62,15 +71,13 @@ impl TryFrom<WireSampling> for SamplingParams {
             ignore_eos,
             logit_bias,
             allowed_token_ids,
-            logprobs,
             prompt_logprobs,
             logprobs_mode,
-            return_sampling_mask,
-            unsupported,
-        } = wire;
-        refuse_unsupported(&unsupported)?;
-        let default = Self::default();
-        Ok(Self {
+            skip_special_tokens,
+            include_stop_str_in_output,
+        } = self;
+        let default = SamplingParams::default();
+        Ok(SamplingParams {
             n: n.unwrap_or(default.n),
             seed: seed.map(parse_seed).transpose()?.flatten(),
             max_tokens,
@@ -85,20 +92,31 @@ impl TryFrom<WireSampling> for SamplingParams {
             repetition_penalty: repetition_penalty.unwrap_or(default.repetition_penalty),
             presence_penalty: presence_penalty.unwrap_or(default.presence_penalty),
             frequency_penalty: frequency_penalty.unwrap_or(default.frequency_penalty),
-            stop: match stop {
-                Some(Strings::One(stop)) => vec![stop],
-                Some(Strings::Many(stops)) => stops,
-                None => Vec::new(),
-            },
+            stop: stop.map(Vec::from).unwrap_or_default(),
             stop_token_ids: stop_token_ids.unwrap_or_default(),
-            ignore_eos: ignore_eos.unwrap_or_default(),
+            ignore_eos: ignore_eos.unwrap_or(default.ignore_eos),
             logit_bias: logit_bias.unwrap_or_default(),
             allowed_token_ids,
-            logprobs,
-            prompt_logprobs,
-            logprobs_mode: logprobs_mode.unwrap_or_default(),
-            return_sampling_mask: return_sampling_mask.unwrap_or_default(),
+            prompt_logprobs: top_count(app, "prompt_logprobs", prompt_logprobs)?,
+            logprobs_mode: logprobs_mode.unwrap_or(app.config.logprobs_mode),
+            skip_special_tokens: skip_special_tokens.unwrap_or(default.skip_special_tokens),
+            include_stop_str_in_output: include_stop_str_in_output
+                .unwrap_or(default.include_stop_str_in_output),
+            ..default
         })
+    }
+}
+
+/// A count of likeliest tokens, where -1 is all. The engine checks its limit.
+pub(crate) fn top_count(
+    app: &App,
+    param: &str,
+    count: Option<i64>,
+) -> Result<Option<u32>, ApiError> {
+    match count {
+        Some(..-1) => Err(ApiError::bad_request(param, "must be -1, 0 or positive")),
+        Some(-1) => Ok(Some(app.engine.info().limits.vocab_size as u32)),
+        count => Ok(count.map(|count| count.try_into().unwrap_or(u32::MAX))),
     }
 }
 

@@ -1,0 +1,98 @@
+//! A caller's hold on a submitted request.
+
+use std::collections::HashMap;
+use std::sync::mpsc;
+
+use rollick_core::RequestId;
+use rollick_text::TextStream;
+
+use crate::transcript::Decoding;
+use crate::worker::Command;
+use crate::{EngineError, Event, RequestOutput};
+
+/// Aborts a request from elsewhere.
+#[derive(Clone)]
+pub struct AbortHandle {
+    pub(crate) id: RequestId,
+    pub(crate) commands: mpsc::Sender<Command>,
+}
+
+impl AbortHandle {
+    /// Ends the unfinished samples, which keep their tokens so far.
+    pub fn abort(&self) {
+        _ = self.commands.send(Command::Abort(self.id));
+    }
+}
+
+/// A submitted request. Dropping it aborts the request.
+#[must_use = "dropping a pending request aborts it"]
+pub struct Pending {
+    pub(crate) handle: AbortHandle,
+    pub(crate) events: flume::Receiver<Result<Event, EngineError>>,
+}
+
+impl Pending {
+    pub fn wait(self) -> Result<RequestOutput, EngineError> {
+        self.events.recv().unwrap_or(Err(EngineError::Stopped)).map(whole)
+    }
+
+    /// [`Pending::wait`] for any async runtime.
+    pub async fn output(self) -> Result<RequestOutput, EngineError> {
+        self.events.recv_async().await.unwrap_or(Err(EngineError::Stopped)).map(whole)
+    }
+
+    /// Ends the unfinished samples. Waiting then gives their tokens so far.
+    pub fn abort(&self) {
+        self.handle.abort();
+    }
+
+    pub fn abort_handle(&self) -> AbortHandle {
+        self.handle.clone()
+    }
+}
+
+fn whole(event: Event) -> RequestOutput {
+    match event {
+        Event::Done(output) => output,
+        Event::Delta(_) => unreachable!("only streams get deltas"),
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if !self.events.is_disconnected() {
+            self.abort();
+        }
+    }
+}
+
+/// A request whose tokens come as they are made. Dropping it aborts the request.
+///
+/// The engine never waits for it: tokens that are not read are kept, as a whole reply's would be.
+#[must_use = "dropping a stream aborts its request"]
+pub struct Streaming {
+    pending: Pending,
+    decoding: Option<Decoding>,
+    texts: HashMap<usize, Option<TextStream>>,
+}
+
+impl Streaming {
+    pub(crate) fn new(pending: Pending, decoding: Option<Decoding>) -> Self {
+        Self { pending, decoding, texts: HashMap::new() }
+    }
+
+    /// The next event, up to [`Event::Done`] or an error.
+    pub async fn next(&mut self) -> Result<Event, EngineError> {
+        let mut event =
+            self.pending.events.recv_async().await.unwrap_or(Err(EngineError::Stopped))?;
+        if let (Event::Delta(delta), Some(decoding)) = (&mut event, &self.decoding) {
+            let stream = self.texts.entry(delta.index).or_default();
+            delta.text = Some(decoding.advance(stream, &delta.tokens, delta.finish.as_ref())?);
+        }
+        Ok(event)
+    }
+
+    pub fn abort_handle(&self) -> AbortHandle {
+        self.pending.abort_handle()
+    }
+}

@@ -1,0 +1,95 @@
+//! What every route shares.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use axum::http::StatusCode;
+use rollick_engine::Engine;
+use rollick_text::Tokenizer;
+
+use crate::ServerConfig;
+use crate::error::ApiError;
+use crate::metrics::Metrics;
+use crate::queue::Queue;
+
+/// Text longer than this for each token of the context is refused without being tokenized.
+const MAX_BYTES_PER_TOKEN: usize = 64;
+/// How many different ignored fields are logged.
+const MAX_WARNINGS: usize = 256;
+
+pub(crate) struct App {
+    pub engine: Engine,
+    pub config: ServerConfig,
+    pub model_name: String,
+    pub queue: Arc<Queue>,
+    pub metrics: Arc<Metrics>,
+    warned: Mutex<HashSet<String>>,
+}
+
+impl App {
+    pub fn new(engine: Engine, config: ServerConfig) -> Self {
+        let model_name =
+            config.served_model_name.clone().unwrap_or_else(|| engine.info().model.clone());
+        let metrics = Arc::new(Metrics::new());
+        // An engine that has already failed says so at /health.
+        _ = engine.observe(metrics.clone());
+        let queue = Arc::new(Queue::new(config.max_queued_samples as usize));
+        Self { engine, config, model_name, queue, metrics, warned: Mutex::default() }
+    }
+
+    pub fn check_model(&self, model: Option<&str>) -> Result<(), ApiError> {
+        match model.filter(|&model| !model.is_empty() && model != self.model_name) {
+            Some(model) => {
+                let message =
+                    format!("the model {model:?} is not served here; {:?} is", self.model_name);
+                Err(ApiError::new(StatusCode::NOT_FOUND, Some("model"), message))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The tokenizer that `param` needs.
+    pub fn tokenizer(&self, param: &str) -> Result<&Arc<Tokenizer>, ApiError> {
+        let missing = || {
+            ApiError::bad_request(param, "needs a tokenizer, and the model has no tokenizer.json")
+        };
+        self.engine.tokenizer().ok_or_else(missing)
+    }
+
+    pub fn encode(
+        &self,
+        param: &str,
+        text: &str,
+        add_special_tokens: bool,
+    ) -> Result<Vec<u32>, ApiError> {
+        let most = self
+            .engine
+            .info()
+            .limits
+            .max_model_len
+            .saturating_mul(MAX_BYTES_PER_TOKEN)
+            .max(1 << 20);
+        if text.len() > most {
+            let problem = format!(
+                "has {} bytes of text, far past the context; the limit is {most}",
+                text.len()
+            );
+            return Err(ApiError::bad_request(param, &problem));
+        }
+        let tokenizer = self.tokenizer(param)?;
+        let ids = if add_special_tokens {
+            tokenizer.encode_prompt(text)
+        } else {
+            tokenizer.encode(text, false)
+        };
+        ids.map_err(|error| ApiError::text(param, error))
+    }
+
+    /// Logs, once, that a field has no effect.
+    pub fn warn_ignored(&self, name: &str) {
+        let mut warned = self.warned.lock().expect("no holder panics");
+        if warned.len() < MAX_WARNINGS && warned.insert(name.into()) {
+            tracing::warn!("requests have {name:?}, which has no effect here or in vLLM");
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The server's settings, which are also its flags.
+
+use clap::builder::NonEmptyStringValueParser;
+use clap::value_parser;
+use rollick_core::LogprobsMode;
+
+#[derive(Clone, clap::Args)]
+#[command(about = None, long_about = None)]
+#[non_exhaustive]
+pub struct ServerConfig {
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port to listen on; 0 takes any free one
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+    /// Require this bearer token on every route but /health and /metrics
+    #[arg(long, value_name = "KEY", env = "ROLLICK_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
+    pub api_key: Option<String>,
+    /// The name that requests call the model by (default: MODEL)
+    #[arg(long, value_name = "NAME")]
+    pub served_model_name: Option<String>,
+    /// The logprobs of requests that do not choose: raw or processed
+    #[arg(long, value_name = "MODE", default_value = "raw", value_parser = parse_mode)]
+    pub logprobs_mode: LogprobsMode,
+    /// Return the sampling mask of every token request that has one, unless it declines
+    #[arg(long)]
+    pub return_sampling_mask: bool,
+    /// The most unfinished samples; past that, requests get 503
+    #[arg(long, value_name = "N", default_value_t = 131_072, value_parser = value_parser!(u32).range(1..=1 << 24))]
+    pub max_queued_samples: u32,
+    /// How long requests may go on after SIGTERM, before they are aborted
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    pub shutdown_timeout: u32,
+}
+
+fn parse_mode(name: &str) -> Result<LogprobsMode, serde_json::Error> {
+    serde_json::from_value(name.into())
+}

@@ -1,0 +1,232 @@
+//! Runs a route's requests, and answers whole or as a stream.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::sse::{Event as Message, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::future::try_join_all;
+use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
+use rollick_core::{Finish, Request, Token};
+use rollick_engine::{EngineError, Event, Pending, RequestOutput, Streaming};
+use serde::Serialize;
+use tokio::task::spawn_blocking;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::queue::Place;
+use crate::wire::common::{Envelope, Identity, StreamOptions, Usage};
+use crate::wire::fields::{Body, Fields};
+
+/// All of a choice, or in a stream what it has gained.
+pub(crate) struct Piece<'a> {
+    /// Prompt-major: sample `j` of prompt `i` is `i * n + j`.
+    pub index: usize,
+    pub seed: u64,
+    /// Set on the choice's first piece.
+    pub prompt: Option<&'a [u32]>,
+    pub prompt_logprobs: Option<&'a [Token]>,
+    pub tokens: Vec<Token>,
+    /// The choice's tokens so far, these included.
+    pub total_tokens: usize,
+    pub text: String,
+    pub finish: Option<Finish>,
+}
+
+/// How a route writes its replies.
+pub(crate) trait Dialect: Send + 'static {
+    type Choice: Send;
+    type Reply: Serialize;
+    const ID_PREFIX: &str;
+    /// The route's names for the engine's fields, for errors.
+    const PARAM_NAMES: &[(&str, &str)] = &[];
+
+    fn choice(&mut self, piece: Piece) -> Result<Self::Choice, ApiError>;
+    /// A whole reply or a chunk.
+    fn reply(
+        &mut self,
+        identity: Identity,
+        choices: Vec<Self::Choice>,
+        usage: Option<Usage>,
+    ) -> Self::Reply;
+}
+
+pub(crate) struct Job<D> {
+    /// They have the same `n`.
+    pub requests: Vec<Request>,
+    pub envelope: Envelope,
+    pub dialect: D,
+}
+
+/// A client that leaves drops this future or its stream, and with it the requests.
+pub(crate) async fn run<D: Dialect>(
+    app: Arc<App>,
+    body: Body,
+    parse: fn(&App, &mut Fields) -> Result<Job<D>, ApiError>,
+) -> Result<Response, ApiError> {
+    let headers = body.headers.clone();
+    let (job, ignored) = body.parse(app.clone(), parse).await?;
+    let Job { mut requests, mut envelope, dialect } = job;
+    envelope.read_headers(&headers)?;
+    let options = envelope.stream_options()?;
+    for request in &mut requests {
+        request.priority = envelope.priority.unwrap_or(0);
+        request.cache_salt = envelope.cache_salt.clone();
+        if options.is_some() && request.params.prompt_logprobs.is_some() {
+            return Err(ApiError::bad_request("prompt_logprobs", "cannot be streamed"));
+        }
+    }
+    let identity = envelope.identity(D::ID_PREFIX, &app.model_name)?;
+    let place = app.queue.enter(&identity.id, &requests)?;
+    let refusal = |error| ApiError::renamed(error, D::PARAM_NAMES);
+
+    let mut response = if let Some(options) = options {
+        let n = requests[0].params.n as usize;
+        let prompts = requests.iter().map(|request| request.token_ids.clone()).collect();
+        let streams: Result<Vec<_>, _> =
+            requests.into_iter().map(|request| app.engine.stream(request)).collect();
+        let streams = streams.map_err(refusal)?;
+        place.register(streams.iter().map(Streaming::abort_handle).collect());
+        Chunks::new(dialect, identity, options, (prompts, n), streams, place).into_response()
+    } else {
+        let pending: Result<Vec<_>, _> =
+            requests.into_iter().map(|request| app.engine.submit(request)).collect();
+        let pending = pending.map_err(refusal)?;
+        place.register(pending.iter().map(Pending::abort_handle).collect());
+        let outputs = try_join_all(pending.into_iter().map(Pending::output)).await?;
+        // A reply may be large enough to hold up other connections.
+        spawn_blocking(move || whole(dialect, identity, outputs)).await??
+    };
+    if let Some(ignored) = ignored {
+        response.headers_mut().insert("rollick-ignored-fields", ignored);
+    }
+    Ok(response)
+}
+
+fn whole<D: Dialect>(
+    mut dialect: D,
+    identity: Identity,
+    outputs: Vec<RequestOutput>,
+) -> Result<Response, ApiError> {
+    let (mut choices, mut usage) = (Vec::new(), Usage::default());
+    for mut output in outputs {
+        usage.add(output.prompt_token_ids.len(), output.cached_tokens, 0);
+        for completion in std::mem::take(&mut output.completions) {
+            usage.add(0, 0, completion.tokens.len());
+            choices.push(dialect.choice(Piece {
+                index: choices.len(),
+                seed: completion.seed,
+                prompt: Some(&output.prompt_token_ids),
+                prompt_logprobs: output.prompt_logprobs.as_deref(),
+                total_tokens: completion.tokens.len(),
+                text: output.text(&completion)?.unwrap_or_default(),
+                finish: Some(completion.finish()),
+                tokens: completion.tokens,
+            })?);
+        }
+    }
+    Ok(Json(dialect.reply(identity, choices, Some(usage))).into_response())
+}
+
+/// A stream in progress. It makes a chunk only when the client takes one.
+struct Chunks<D> {
+    dialect: D,
+    identity: Identity,
+    options: StreamOptions,
+    prompts: Vec<Vec<u32>>,
+    n: usize,
+    /// With the index of their prompt.
+    events: SelectAll<BoxStream<'static, (usize, Result<Event, EngineError>)>>,
+    /// Each choice's tokens so far, once it has had a chunk.
+    counts: Vec<Option<usize>>,
+    usage: Usage,
+    over: bool,
+    _place: Place,
+}
+
+impl<D: Dialect> Chunks<D> {
+    fn new(
+        dialect: D,
+        identity: Identity,
+        options: StreamOptions,
+        (prompts, n): (Vec<Vec<u32>>, usize),
+        streams: Vec<Streaming>,
+        place: Place,
+    ) -> Self {
+        let events =
+            stream::select_all(streams.into_iter().enumerate().map(|(prompt, streaming)| {
+                let next = move |streaming: Option<Streaming>| async move {
+                    let mut streaming = streaming?;
+                    let event = streaming.next().await;
+                    let rest = matches!(event, Ok(Event::Delta(_))).then_some(streaming);
+                    Some(((prompt, event), rest))
+                };
+                stream::unfold(Some(streaming), next).boxed()
+            }));
+        let (counts, usage) = (vec![None; prompts.len() * n], Usage::default());
+        Self {
+            dialect,
+            identity,
+            options,
+            prompts,
+            n,
+            events,
+            counts,
+            usage,
+            over: false,
+            _place: place,
+        }
+    }
+
+    async fn next(&mut self) -> Result<Option<D::Reply>, ApiError> {
+        while let Some((prompt, event)) = self.events.next().await {
+            let token_ids = &self.prompts[prompt];
+            let delta = match event? {
+                Event::Delta(delta) => delta,
+                Event::Done(output) => {
+                    self.usage.add(token_ids.len(), output.cached_tokens, 0);
+                    continue;
+                }
+            };
+            let index = prompt * self.n + delta.index;
+            let total_tokens = self.counts[index].unwrap_or(0) + delta.tokens.len();
+            let first = self.counts[index].replace(total_tokens).is_none();
+            self.usage.add(0, 0, delta.tokens.len());
+            let choice = self.dialect.choice(Piece {
+                index,
+                seed: delta.seed,
+                prompt: first.then_some(token_ids),
+                prompt_logprobs: None,
+                tokens: delta.tokens,
+                total_tokens,
+                text: delta.text.unwrap_or_default(),
+                finish: delta.finish,
+            })?;
+            let usage =
+                self.options.continuous().then(|| Usage::new(token_ids.len(), total_tokens));
+            return Ok(Some(self.dialect.reply(self.identity.clone(), vec![choice], usage)));
+        }
+        self.over = true;
+        let usage = self.options.include_usage.unwrap_or(false).then_some(self.usage);
+        Ok(usage.map(|usage| self.dialect.reply(self.identity.clone(), Vec::new(), Some(usage))))
+    }
+
+    fn into_response(self) -> Response {
+        let messages = stream::unfold(self, |mut chunks| async move {
+            if chunks.over {
+                return None;
+            }
+            let message = match chunks.next().await {
+                Ok(reply) => Message::default().json_data(reply?),
+                Err(error) => {
+                    chunks.over = true;
+                    Message::default().json_data(error)
+                }
+            };
+            Some((message.expect("replies are plain data"), chunks))
+        });
+        let done = stream::once(async { Message::default().data("[DONE]") });
+        Sse::new(messages.chain(done).map(Ok::<_, Infallible>)).into_response()
+    }
+}

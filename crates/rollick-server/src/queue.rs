@@ -1,0 +1,105 @@
+//! The jobs in progress: the limit on them, and aborting them by name.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use axum::http::StatusCode;
+use rollick_core::Request;
+use rollick_engine::AbortHandle;
+
+use crate::error::ApiError;
+
+/// A gibibyte of ids.
+const MAX_PROMPT_TOKENS: usize = 1 << 28;
+
+pub(crate) struct Queue {
+    max_samples: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    samples: usize,
+    prompt_tokens: usize,
+    serial: u64,
+    /// By request id, which retries may repeat, and a serial number.
+    jobs: BTreeMap<(String, u64), Vec<AbortHandle>>,
+}
+
+/// A job's place in the queue, given up when it is dropped.
+pub(crate) struct Place {
+    queue: Arc<Queue>,
+    key: (String, u64),
+    samples: usize,
+    prompt_tokens: usize,
+}
+
+impl Queue {
+    pub fn new(max_samples: usize) -> Self {
+        Self { max_samples, state: Mutex::default() }
+    }
+
+    /// Refuses a job that could not fit even in an empty queue.
+    pub fn check_size(&self, samples: usize) -> Result<(), ApiError> {
+        let most = self.max_samples;
+        if samples > most {
+            let problem =
+                format!("asks for {samples} samples in all, and --max-queued-samples is {most}");
+            return Err(ApiError::bad_request("n", &problem));
+        }
+        Ok(())
+    }
+
+    pub fn enter(self: &Arc<Self>, id: &str, requests: &[Request]) -> Result<Place, ApiError> {
+        let samples = requests.iter().map(|request| request.params.n as usize).sum();
+        let prompt_tokens = requests.iter().map(|request| request.token_ids.len()).sum();
+        self.check_size(samples)?;
+        let mut state = self.lock();
+        if state.samples + samples > self.max_samples
+            || state.prompt_tokens + prompt_tokens > MAX_PROMPT_TOKENS
+        {
+            let message = format!(
+                "the queue is full, with {} samples and {} prompt tokens; try again later",
+                state.samples, state.prompt_tokens
+            );
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, None, message));
+        }
+        state.samples += samples;
+        state.prompt_tokens += prompt_tokens;
+        state.serial += 1;
+        Ok(Place { queue: self.clone(), key: (id.into(), state.serial), samples, prompt_tokens })
+    }
+
+    pub fn jobs(&self) -> usize {
+        self.lock().jobs.len()
+    }
+
+    pub fn abort(&self, id: &str) {
+        let state = self.lock();
+        let jobs = state.jobs.range((id.to_owned(), 0)..=(id.to_owned(), u64::MAX));
+        jobs.flat_map(|(_, handles)| handles).for_each(AbortHandle::abort);
+    }
+
+    pub fn abort_all(&self) {
+        self.lock().jobs.values().flatten().for_each(AbortHandle::abort);
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+}
+
+impl Place {
+    pub fn register(&self, handles: Vec<AbortHandle>) {
+        self.queue.lock().jobs.insert(self.key.clone(), handles);
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let mut state = self.queue.lock();
+        state.samples -= self.samples;
+        state.prompt_tokens -= self.prompt_tokens;
+        state.jobs.remove(&self.key);
+    }
+}

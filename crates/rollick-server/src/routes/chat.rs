@@ -1,0 +1,314 @@
+//! OpenAI's chat completions, with vLLM's extensions.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use rollick_core::{Request, Token};
+use rollick_engine::random_seed;
+use rollick_text::{ToolCall, ToolCallStream, ToolFormat};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::job::{self, Dialect, Job, Piece};
+use crate::wire::common::{Ending, Envelope, Identity, Usage};
+use crate::wire::conversation::Conversation;
+use crate::wire::fields::{Body, Fields};
+use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
+use crate::wire::sampling::{Sampling, top_count};
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it describes the body, whose parts are taken one by one")]
+struct ChatRequest {
+    #[serde(flatten)]
+    conversation: Conversation,
+    #[serde(flatten)]
+    own: ChatFields,
+    #[serde(flatten)]
+    sampling: Sampling,
+    #[serde(flatten)]
+    envelope: Envelope,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct ChatFields {
+    /// Overrides `max_tokens`.
+    max_completion_tokens: Option<u32>,
+    logprobs: Option<bool>,
+    top_logprobs: Option<i64>,
+    /// `auto` or `none`.
+    #[schema(value_type = Option<String>)]
+    tool_choice: Option<Value>,
+    /// False returns only a choice's first call.
+    parallel_tool_calls: Option<bool>,
+    /// Logprobs name tokens as `token_id:N`.
+    return_tokens_as_token_ids: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatResponse {
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: String,
+    choices: Vec<ChatChoice>,
+    usage: Option<Usage>,
+    /// In a stream, on the first chunk.
+    prompt_token_ids: Option<Vec<u32>>,
+    #[schema(value_type = Option<Vec<Value>>)]
+    prompt_logprobs: Option<PromptLogprobs>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatChoice {
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<Message>,
+    /// In place of `message`, in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Message>,
+    logprobs: Option<ChatLogprobs>,
+    token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    ending: Ending,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Message {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<Vec<Call>>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Call {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    id: String,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    function: Function,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Function {
+    name: String,
+    /// A JSON object.
+    arguments: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatLogprobs {
+    content: Vec<ChatPosition>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatPosition {
+    #[serde(flatten)]
+    sampled: ChatEntry,
+    /// The likeliest tokens, best first.
+    top_logprobs: Vec<ChatEntry>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatEntry {
+    token: String,
+    token_id: u32,
+    logprob: f32,
+    #[schema(value_type = Option<Vec<u32>>)]
+    bytes: Option<Vec<u8>>,
+}
+
+/// Answer a conversation
+#[utoipa::path(post, path = "/v1/chat/completions", request_body = ChatRequest, responses(
+    (status = 200, description = "The reply, or a stream of such chunks", content((ChatResponse = "application/json"), (String = "text/event-stream"))),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
+    job::run(app, body, parse).await
+}
+
+fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
+    let envelope = Envelope::take(app, fields)?;
+    let conversation: Conversation = fields.take()?;
+    let ChatFields {
+        max_completion_tokens,
+        logprobs,
+        top_logprobs,
+        tool_choice,
+        parallel_tool_calls,
+        return_tokens_as_token_ids,
+    } = fields.take()?;
+    let mut params = Sampling::take_openai(app, fields)?;
+    params.max_tokens = max_completion_tokens.or(params.max_tokens);
+    params.logprobs = match (logprobs, top_count(app, "top_logprobs", top_logprobs)?) {
+        (Some(true), count) => count.or(Some(0)),
+        (_, Some(1..)) => {
+            return Err(ApiError::bad_request("top_logprobs", "needs logprobs to be true"));
+        }
+        _ => None,
+    };
+
+    let tokenizer = app.tokenizer("messages")?;
+    let tools = conversation.tools.as_deref().filter(|tools| !tools.is_empty());
+    let tools = match tool_choice.as_ref().map_or(Some("auto"), Value::as_str) {
+        Some("auto") => tools,
+        Some("none") => None,
+        _ => {
+            return Err(ApiError::bad_request(
+                "tool_choice",
+                "must be auto or none: a call cannot be forced",
+            ));
+        }
+    };
+    let unreadable = || {
+        let problem = "is not supported with this model's chat template, only with the Hermes and Qwen formats";
+        ApiError::bad_request("tools", problem)
+    };
+    let tools = tools.map(|tools| {
+        tokenizer.tool_format().ok_or_else(unreadable).map(|format| (format, tools.into()))
+    });
+    let tools = tools.transpose()?;
+    // The tags around a call may be special tokens.
+    params.skip_special_tokens &= tools.is_none();
+
+    let token_ids = conversation.encode(app, fields)?;
+    let dialect = Chat {
+        spelling: Spelling {
+            tokenizer: Some(tokenizer.clone()),
+            as_ids: return_tokens_as_token_ids == Some(true),
+        },
+        streams: envelope.streams(),
+        logprobs: params.logprobs.is_some(),
+        returns_token_ids: envelope.returns_token_ids(),
+        tools,
+        max_calls: if parallel_tool_calls == Some(false) { 1 } else { usize::MAX },
+        calls: HashMap::new(),
+        prompt_token_ids: envelope.returns_token_ids().then(|| token_ids.clone()),
+        prompt_logprobs: None,
+    };
+    Ok(Job { requests: vec![Request::new(token_ids, params)], envelope, dialect })
+}
+
+struct Chat {
+    spelling: Spelling,
+    streams: bool,
+    logprobs: bool,
+    returns_token_ids: bool,
+    /// Set if calls are looked for.
+    tools: Option<(ToolFormat, Arc<[Value]>)>,
+    max_calls: usize,
+    /// Each choice's parser, and how many calls it has returned.
+    calls: HashMap<usize, (ToolCallStream, usize)>,
+    // Held until the first reply.
+    prompt_token_ids: Option<Vec<u32>>,
+    prompt_logprobs: Option<PromptLogprobs>,
+}
+
+impl Chat {
+    /// The content and new calls in a piece of text, and whether the choice has made any call.
+    fn split(&mut self, index: usize, text: String, last: bool) -> (String, Vec<Call>, bool) {
+        let Some((format, tools)) = &self.tools else { return (text, Vec::new(), false) };
+        let (stream, count) = self
+            .calls
+            .entry(index)
+            .or_insert_with(|| (ToolCallStream::new(*format, tools.clone()), 0));
+        let (content, found) = stream.push(&text, last);
+        let call = |(index, ToolCall { name, arguments })| Call {
+            index: self.streams.then_some(index),
+            id: format!("call_{:013x}", random_seed()),
+            kind: "function",
+            function: Function { name, arguments },
+        };
+        let calls: Vec<_> = (*count..self.max_calls).zip(found).map(call).collect();
+        *count += calls.len();
+        (content, calls, *count > 0)
+    }
+
+    fn position(&self, token: &Token) -> Result<ChatPosition, ApiError> {
+        let entry = |Ranked { id, logprob, .. }| {
+            Ok(ChatEntry {
+                token: self.spelling.name(id)?,
+                token_id: id,
+                logprob,
+                bytes: self.spelling.bytes(id)?,
+            })
+        };
+        let mut entries: Vec<_> = ranked(token).collect();
+        let sampled = entry(entries[0])?;
+        entries.sort_by_key(|entry| entry.rank);
+        let top_logprobs = entries
+            .into_iter()
+            .take(token.top.len())
+            .map(entry)
+            .collect::<Result<_, ApiError>>()?;
+        Ok(ChatPosition { sampled, top_logprobs })
+    }
+}
+
+impl Dialect for Chat {
+    type Choice = ChatChoice;
+    type Reply = ChatResponse;
+    const ID_PREFIX: &str = "chatcmpl-";
+    const PARAM_NAMES: &[(&str, &str)] = &[("token_ids", "messages"), ("logprobs", "top_logprobs")];
+
+    fn choice(&mut self, piece: Piece) -> Result<ChatChoice, ApiError> {
+        let Piece { index, seed, prompt, prompt_logprobs, tokens, total_tokens, text, finish } =
+            piece;
+        if index == 0 {
+            self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;
+        }
+        let (content, calls, has_called) = self.split(index, text, finish.is_some());
+        let mut ending = Ending::new(finish, seed, total_tokens);
+        if has_called && ending.finish_reason == Some("stop") {
+            ending.finish_reason = Some("tool_calls");
+        }
+        let message = Some(Message {
+            role: prompt.map(|_| "assistant"),
+            content: Some(content).filter(|content| !content.is_empty() || !has_called),
+            tool_calls: Some(calls).filter(|calls| !calls.is_empty()),
+        });
+        let (message, delta) = if self.streams { (None, message) } else { (message, None) };
+        let content =
+            self.logprobs.then(|| tokens.iter().map(|token| self.position(token)).collect());
+        Ok(ChatChoice {
+            index,
+            message,
+            delta,
+            logprobs: content.transpose()?.map(|content| ChatLogprobs { content }),
+            token_ids: self
+                .returns_token_ids
+                .then(|| tokens.iter().map(|token| token.id).collect()),
+            ending,
+        })
+    }
+
+    fn reply(
+        &mut self,
+        identity: Identity,
+        choices: Vec<ChatChoice>,
+        usage: Option<Usage>,
+    ) -> ChatResponse {
+        let Identity { id, model, created } = identity;
+        let object = if self.streams { "chat.completion.chunk" } else { "chat.completion" };
+        let (prompt_token_ids, prompt_logprobs) =
+            (self.prompt_token_ids.take(), self.prompt_logprobs.take());
+        ChatResponse {
+            id,
+            object,
+            created,
+            model,
+            choices,
+            usage,
+            prompt_token_ids,
+            prompt_logprobs,
+        }
+    }
+}

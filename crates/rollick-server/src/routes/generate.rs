@@ -1,0 +1,228 @@
+//! vLLM's token API: ids in, ids out.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use rollick_core::{Request, SamplingParams, Token};
+use serde::{Deserialize, Serialize, Serializer};
+use utoipa::ToSchema;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::job::{self, Dialect, Job, Piece};
+use crate::wire::common::{Ending, Envelope, Identity, Strings, Usage};
+use crate::wire::fields::{Body, Fields};
+use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
+use crate::wire::sampling::{Sampling, top_count};
+
+#[derive(ToSchema)]
+struct GenerateRequest {
+    #[serde(flatten)]
+    prompt: TokenPrompt,
+    #[serde(default)]
+    sampling_params: TokenSampling,
+    #[serde(flatten)]
+    envelope: Envelope,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct TokenPrompt {
+    token_ids: Vec<u32>,
+}
+
+#[derive(ToSchema)]
+struct TokenSampling {
+    #[serde(flatten)]
+    sampling: Sampling,
+    #[serde(flatten)]
+    options: TokenOptions,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct TokenOptions {
+    /// How many of the likeliest tokens to list beside each sampled one. -1 is all.
+    logprobs: Option<i64>,
+    return_sampling_mask: Option<bool>,
+    /// False leaves `decoded_token` out of `prompt_logprobs`.
+    detokenize: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct GenerateResponse {
+    request_id: String,
+    model: String,
+    created: u64,
+    output_mode: &'static str,
+    choices: Vec<GenerateChoice>,
+    usage: Option<Usage>,
+    #[schema(value_type = Option<Vec<Value>>)]
+    prompt_logprobs: Option<PromptLogprobs>,
+    /// In a stream, on the first chunk.
+    prompt_token_ids: Option<Vec<u32>>,
+    #[schema(value_type = Value)]
+    kv_transfer_params: (),
+}
+
+#[derive(Serialize, ToSchema)]
+struct GenerateChoice {
+    index: usize,
+    token_ids: Vec<u32>,
+    logprobs: Option<TokenLogprobs>,
+    sampling_mask: Option<Vec<Vec<u32>>>,
+    #[serde(flatten)]
+    ending: Ending,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TokenLogprobs {
+    content: Vec<TokenPosition>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TokenPosition {
+    #[serde(flatten)]
+    sampled: TokenEntry,
+    top_logprobs: Vec<TokenEntry>,
+}
+
+/// Clients of vLLM before 0.32 read `token`, and later ones `token_id`.
+#[derive(Clone, Copy, Serialize, ToSchema)]
+struct TokenEntry {
+    token_id: u32,
+    #[serde(serialize_with = "spell")]
+    #[schema(value_type = String, example = "token_id:7")]
+    token: u32,
+    logprob: f32,
+    rank: u32,
+}
+
+fn spell<S: Serializer>(id: &u32, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("token_id:{id}"))
+}
+
+/// Sample from token ids
+#[utoipa::path(post, path = "/inference/v1/generate", request_body = GenerateRequest, responses(
+    (status = 200, description = "The reply, or a stream of such chunks", content((GenerateResponse = "application/json"), (String = "text/event-stream"))),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn generate(
+    State(app): State<Arc<App>>,
+    body: Body,
+) -> Result<Response, ApiError> {
+    job::run(app, body, parse).await
+}
+
+fn parse(app: &App, fields: &mut Fields) -> Result<Job<Tokens>, ApiError> {
+    let GenerateRequest { prompt, sampling_params, envelope } = GenerateRequest {
+        envelope: Envelope::take(app, fields)?,
+        prompt: fields.take()?,
+        sampling_params: fields.nested("sampling_params", |fields| {
+            fields.nested("extra_args", |_| Ok(()))?;
+            Ok(TokenSampling { sampling: fields.take()?, options: fields.take()? })
+        })?,
+    };
+    let TokenOptions { logprobs, return_sampling_mask, detokenize } = sampling_params.options;
+    let params = sampling_params.sampling.into_params(app)?;
+    let params = SamplingParams {
+        logprobs: top_count(app, "logprobs", logprobs)?,
+        return_sampling_mask: return_sampling_mask
+            .unwrap_or(app.config.return_sampling_mask && params.has_mask()),
+        ..params
+    };
+    let tokenizer = app.engine.tokenizer().cloned().filter(|_| detokenize != Some(false));
+    let dialect = Tokens {
+        spelling: Spelling { tokenizer, as_ids: false },
+        logprobs: params.logprobs.is_some(),
+        mask: params.return_sampling_mask,
+        prompt_token_ids: envelope.returns_token_ids().then(|| prompt.token_ids.clone()),
+        prompt_logprobs: None,
+    };
+    Ok(Job { requests: vec![Request::new(prompt.token_ids, params)], envelope, dialect })
+}
+
+struct Tokens {
+    spelling: Spelling,
+    logprobs: bool,
+    mask: bool,
+    // Held until the first reply.
+    prompt_token_ids: Option<Vec<u32>>,
+    prompt_logprobs: Option<PromptLogprobs>,
+}
+
+impl Dialect for Tokens {
+    type Choice = GenerateChoice;
+    type Reply = GenerateResponse;
+    const ID_PREFIX: &str = "generate-tokens-";
+
+    fn choice(&mut self, piece: Piece) -> Result<GenerateChoice, ApiError> {
+        let Piece { index, seed, prompt_logprobs, tokens, total_tokens, finish, .. } = piece;
+        if index == 0 {
+            self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;
+        }
+        let position = |token: &Token| {
+            let entry = |Ranked { id, logprob, rank }| TokenEntry {
+                token_id: id,
+                token: id,
+                logprob,
+                rank,
+            };
+            let top_logprobs: Vec<_> = ranked(token).map(entry).collect();
+            TokenPosition { sampled: top_logprobs[0], top_logprobs }
+        };
+        Ok(GenerateChoice {
+            index,
+            token_ids: tokens.iter().map(|token| token.id).collect(),
+            logprobs: self
+                .logprobs
+                .then(|| TokenLogprobs { content: tokens.iter().map(position).collect() }),
+            sampling_mask: self.mask.then(|| tokens.into_iter().map(|token| token.mask).collect()),
+            ending: Ending::new(finish, seed, total_tokens),
+        })
+    }
+
+    fn reply(
+        &mut self,
+        identity: Identity,
+        choices: Vec<GenerateChoice>,
+        usage: Option<Usage>,
+    ) -> GenerateResponse {
+        let Identity { id, model, created } = identity;
+        GenerateResponse {
+            request_id: id,
+            model,
+            created,
+            output_mode: "tokens",
+            choices,
+            usage,
+            prompt_logprobs: self.prompt_logprobs.take(),
+            prompt_token_ids: self.prompt_token_ids.take(),
+            kv_transfer_params: (),
+        }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+struct AbortRequest {
+    /// The ids of replies, on any route. On the token route the prefix may be left out.
+    request_ids: Strings,
+}
+
+/// Abort requests by id
+#[utoipa::path(post, path = "/inference/v1/abort_requests", request_body = AbortRequest, responses(
+    (status = 200, description = "Done, also for ids that are unknown"),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn abort_requests(
+    State(app): State<Arc<App>>,
+    body: Body,
+) -> Result<(), ApiError> {
+    let abort = |app: &App, fields: &mut Fields| {
+        for id in Vec::from(fields.take::<AbortRequest>()?.request_ids) {
+            app.queue.abort(&id);
+            app.queue.abort(&format!("{}{id}", Tokens::ID_PREFIX));
+        }
+        Ok(())
+    };
+    body.parse(app, abort).await.map(drop)
+}

@@ -1,0 +1,87 @@
+//! The routes, and the key that guards them.
+
+mod chat;
+mod completions;
+mod generate;
+mod status;
+mod tokenize;
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::header::AUTHORIZATION;
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use utoipa::OpenApi;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::wire::fields::MAX_READ_BYTES;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Rollick"),
+    paths(
+        generate::generate,
+        generate::abort_requests,
+        completions::completions,
+        chat::chat,
+        tokenize::tokenize,
+        tokenize::detokenize,
+        status::models,
+        status::version,
+        status::load,
+        status::health,
+        status::metrics,
+    )
+)]
+struct Document;
+
+pub(crate) fn router(app: Arc<App>) -> Router {
+    let refuse = |status| {
+        move |method: Method, uri: Uri| async move {
+            ApiError::new(status, None, format!("there is no {method} {}", uri.path()))
+        }
+    };
+    Router::new()
+        .route("/inference/v1/generate", post(generate::generate))
+        .route("/inference/v1/abort_requests", post(generate::abort_requests))
+        .route("/v1/completions", post(completions::completions))
+        .route("/v1/chat/completions", post(chat::chat))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/detokenize", post(tokenize::detokenize))
+        .route("/v1/models", get(status::models))
+        .route("/version", get(status::version))
+        .route("/load", get(status::load))
+        .route("/openapi.json", get(async || Json(Document::openapi())))
+        .fallback(refuse(StatusCode::NOT_FOUND))
+        // The guard covers all that comes before it.
+        .layer(from_fn_with_state(app.clone(), require_key))
+        .route("/health", get(status::health))
+        .route("/metrics", get(status::metrics))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(DefaultBodyLimit::max(MAX_READ_BYTES))
+        .with_state(app)
+}
+
+async fn require_key(
+    State(app): State<Arc<App>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    if let Some(key) = &app.config.api_key {
+        let header = request.headers().get(AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
+        let (scheme, token) = header.split_at_checked("bearer ".len()).unwrap_or_default();
+        // These hashes compare in constant time.
+        if !scheme.eq_ignore_ascii_case(b"bearer ")
+            || blake3::hash(token) != blake3::hash(key.as_bytes())
+        {
+            let message = "this server needs its API key, as `Authorization: Bearer KEY`";
+            return Err(ApiError::new(StatusCode::UNAUTHORIZED, None, message));
+        }
+    }
+    Ok(next.run(request).await)
+}

@@ -1,0 +1,56 @@
+//! Routes that describe the server.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use rollick_engine::EngineError;
+use serde_json::{Value, json};
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::wire::common::unix_time;
+
+/// Whether the engine runs
+#[utoipa::path(get, path = "/health", responses(
+    (status = 200, description = "It does"),
+    (status = 503, description = "It has failed", body = ApiError),
+))]
+pub(super) async fn health(State(app): State<Arc<App>>) -> Result<(), ApiError> {
+    if app.engine.is_alive() { Ok(()) } else { Err(EngineError::Stopped.into()) }
+}
+
+/// Metrics under vLLM's names
+#[utoipa::path(get, path = "/metrics", responses(
+    (status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text"),
+))]
+pub(super) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
+    let text = app.metrics.render(&app.engine, &app.model_name);
+    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+}
+
+/// The served model
+#[utoipa::path(get, path = "/v1/models", responses((status = 200, description = "A list of one", body = Object)))]
+pub(super) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
+    let info = app.engine.info();
+    let model = json!({
+        "id": app.model_name, "object": "model", "created": unix_time(), "owned_by": "rollick",
+        "root": info.model, "parent": null, "max_model_len": info.limits.max_model_len,
+        "permission": [], "fingerprint": info.fingerprint, "numerics": info.numerics,
+    });
+    Json(json!({"object": "list", "data": [model]}))
+}
+
+/// Rollick's version
+#[utoipa::path(get, path = "/version", responses((status = 200, description = "`version`", body = Object)))]
+pub(super) async fn version() -> Json<Value> {
+    Json(json!({"version": env!("CARGO_PKG_VERSION")}))
+}
+
+/// How many requests are in progress
+#[utoipa::path(get, path = "/load", responses((status = 200, description = "`server_load`", body = Object)))]
+pub(super) async fn load(State(app): State<Arc<App>>) -> Json<Value> {
+    Json(json!({"server_load": app.queue.jobs()}))
+}

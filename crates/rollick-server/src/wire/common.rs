@@ -1,0 +1,187 @@
+//! What every generating route takes and returns.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use axum::http::HeaderMap;
+use rollick_core::{Finish, StopReason};
+use rollick_engine::random_seed;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::wire::fields::Fields;
+
+const MAX_REQUEST_ID_BYTES: usize = 1024;
+/// The label of the weights that the server started with.
+const WEIGHT_VERSION: &str = "default";
+
+#[derive(Deserialize, ToSchema)]
+pub(crate) struct Envelope {
+    /// If given, the served model's name.
+    model: Option<String>,
+    /// The header `X-Request-Id` overrides it.
+    request_id: Option<String>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    /// Lower runs first. The header `X-Vllm-Priority` overrides it.
+    pub priority: Option<i64>,
+    /// Only requests with the same salt share cached prefixes.
+    pub cache_salt: Option<String>,
+    /// Adds the prompt's ids to the reply, and on the OpenAI routes the sampled ids too.
+    return_token_ids: Option<bool>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, ToSchema)]
+pub(crate) struct StreamOptions {
+    pub include_usage: Option<bool>,
+    continuous_usage_stats: Option<bool>,
+}
+
+impl StreamOptions {
+    pub fn continuous(&self) -> bool {
+        self.include_usage == Some(true) && self.continuous_usage_stats == Some(true)
+    }
+}
+
+/// What a reply and all its chunks are called.
+#[derive(Clone)]
+pub(crate) struct Identity {
+    pub id: String,
+    pub model: String,
+    pub created: u64,
+}
+
+pub(crate) fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}
+
+impl Envelope {
+    pub fn take(app: &App, fields: &mut Fields) -> Result<Self, ApiError> {
+        let envelope: Self = fields.take()?;
+        app.check_model(envelope.model.as_deref())?;
+        Ok(envelope)
+    }
+
+    pub fn streams(&self) -> bool {
+        self.stream == Some(true)
+    }
+
+    pub fn returns_token_ids(&self) -> bool {
+        self.return_token_ids == Some(true)
+    }
+
+    pub fn read_headers(&mut self, headers: &HeaderMap) -> Result<(), ApiError> {
+        let header =
+            |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+        self.request_id = header("x-request-id").map(String::from).or(self.request_id.take());
+        if let Some(priority) = header("x-vllm-priority") {
+            let refusal = |_| ApiError::bad_request("X-Vllm-Priority", "must be an integer");
+            self.priority = Some(priority.parse().map_err(refusal)?);
+        }
+        Ok(())
+    }
+
+    /// `None` for a whole reply.
+    pub fn stream_options(&self) -> Result<Option<StreamOptions>, ApiError> {
+        match self.stream_options {
+            Some(_) if !self.streams() => {
+                Err(ApiError::bad_request("stream_options", "needs stream"))
+            }
+            options => Ok(self.streams().then(|| options.unwrap_or_default())),
+        }
+    }
+
+    pub fn identity(&self, prefix: &str, model: &str) -> Result<Identity, ApiError> {
+        let id = self
+            .request_id
+            .clone()
+            .unwrap_or_else(|| format!("{:013x}{:013x}", random_seed(), random_seed()));
+        if id.len() > MAX_REQUEST_ID_BYTES {
+            return Err(ApiError::bad_request(
+                "request_id",
+                &format!("has over {MAX_REQUEST_ID_BYTES} bytes"),
+            ));
+        }
+        Ok(Identity { id: format!("{prefix}{id}"), model: model.into(), created: unix_time() })
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+pub(crate) enum Strings {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl From<Strings> for Vec<String> {
+    fn from(strings: Strings) -> Self {
+        match strings {
+            Strings::One(one) => vec![one],
+            Strings::Many(many) => many,
+        }
+    }
+}
+
+/// Each prompt counts once, however many samples it has.
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+pub(crate) struct Usage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: Option<PromptDetails>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+struct PromptDetails {
+    cached_tokens: usize,
+}
+
+impl Usage {
+    pub fn new(prompt_tokens: usize, completion_tokens: usize) -> Self {
+        let total_tokens = prompt_tokens + completion_tokens;
+        Self { prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details: None }
+    }
+
+    pub fn add(&mut self, prompt: usize, cached: usize, completion: usize) {
+        self.prompt_tokens += prompt;
+        self.completion_tokens += completion;
+        self.total_tokens += prompt + completion;
+        self.prompt_tokens_details.get_or_insert_default().cached_tokens += cached;
+    }
+}
+
+/// What every route's choices have. In a stream, all but the seed come with a choice's last chunk.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Ending {
+    /// `stop`, `length`, `abort` or, in a chat, `tool_calls`.
+    pub finish_reason: Option<&'static str>,
+    /// The id or string that stopped the choice. Null for the model's first EOS id.
+    #[schema(value_type = Value)]
+    stop_reason: Option<StopReason>,
+    /// With this seed and `n` = 1, the same request gives this choice again.
+    seed: u64,
+    weight_versions: Option<Vec<WeightRange>>,
+}
+
+/// The half-open range of the choice's tokens that came from one version of the weights.
+#[derive(Serialize, ToSchema)]
+struct WeightRange {
+    version: &'static str,
+    start: usize,
+    end: usize,
+}
+
+impl Ending {
+    pub fn new(finish: Option<Finish>, seed: u64, total_tokens: usize) -> Self {
+        let range = WeightRange { version: WEIGHT_VERSION, start: 0, end: total_tokens };
+        Self {
+            finish_reason: finish.as_ref().map(|finish| finish.reason.as_str()),
+            weight_versions: finish
+                .is_some()
+                .then(|| Vec::from_iter((total_tokens > 0).then_some(range))),
+            stop_reason: finish.and_then(|finish| finish.stop_reason),
+            seed,
+        }
+    }
+}

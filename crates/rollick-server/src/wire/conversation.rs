@@ -1,0 +1,66 @@
+//! The fields that a chat template turns into a prompt.
+
+use rollick_text::{ChatOptions, TextError};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::wire::fields::Fields;
+
+const MAX_KWARGS: usize = 64;
+
+#[derive(Deserialize, ToSchema)]
+pub(crate) struct Conversation {
+    #[schema(value_type = Option<Vec<Object>>)]
+    pub messages: Option<Vec<Value>>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    pub tools: Option<Vec<Value>>,
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    /// Default: true.
+    add_generation_prompt: Option<bool>,
+    /// Default: false for messages, whose template writes its own, and true for a plain prompt.
+    pub add_special_tokens: Option<bool>,
+}
+
+impl Conversation {
+    pub fn encode(self, app: &App, fields: &mut Fields) -> Result<Vec<u32>, ApiError> {
+        let Self {
+            messages,
+            tools,
+            chat_template_kwargs,
+            add_generation_prompt,
+            add_special_tokens,
+        } = self;
+        let messages = messages.ok_or_else(|| ApiError::bad_request("messages", "is missing"))?;
+        let mut options = ChatOptions {
+            add_generation_prompt: add_generation_prompt.unwrap_or(true),
+            tools: tools.filter(|tools| !tools.is_empty()),
+            kwargs: chat_template_kwargs.unwrap_or_default(),
+        };
+        if options.kwargs.len() > MAX_KWARGS {
+            return Err(ApiError::bad_request(
+                "chat_template_kwargs",
+                &format!("has over {MAX_KWARGS} keys"),
+            ));
+        }
+        loop {
+            match app.tokenizer("messages")?.render_chat(&messages, &options) {
+                Ok(text) => return app.encode("messages", &text, add_special_tokens == Some(true)),
+                // Clients send the same kwargs to every model, and vLLM lets them.
+                Err(TextError::Unread(name)) if options.kwargs.shift_remove(&name).is_some() => {
+                    fields.ignore(format!("chat_template_kwargs.{name}"));
+                }
+                Err(error @ (TextError::Unread(_) | TextError::Tool { .. })) => {
+                    return Err(ApiError::text("tools", error));
+                }
+                Err(error @ TextError::ReservedKwarg(_)) => {
+                    return Err(ApiError::text("chat_template_kwargs", error));
+                }
+                Err(error) => return Err(ApiError::text("messages", error)),
+            }
+        }
+    }
+}

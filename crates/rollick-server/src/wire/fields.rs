@@ -1,0 +1,234 @@
+//! Reads a JSON body field by field, so that every field is either used or accounted for.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request};
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use serde::de::DeserializeOwned;
+use serde::de::value::MapDeserializer;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::app::App;
+use crate::error::ApiError;
+
+/// Room for a prompt of several million token ids.
+const MAX_BODY_BYTES: usize = 32 << 20;
+/// A body up to this size is read to its end before it is refused: a client that is cut off while it
+/// sends would never see the answer.
+pub(crate) const MAX_READ_BYTES: usize = 2 * MAX_BODY_BYTES;
+/// How many ignored fields a reply names.
+const MAX_NAMED: usize = 16;
+
+/// What vLLM or OpenAI would act on and Rollick cannot, each with a value that asks for nothing.
+/// Null, false and empty ask for nothing too.
+const UNSUPPORTED: &[(&str, &str)] = &[
+    ("audio", ""),
+    ("bad_words", ""),
+    ("best_of", "1"),
+    ("chat_template", ""),
+    ("content_parts", ""),
+    ("continue_final_message", ""),
+    ("documents", ""),
+    ("ec_transfer_params", ""),
+    ("echo", ""),
+    ("features", ""),
+    ("function_call", "\"none\""),
+    ("functions", ""),
+    ("guided_choice", ""),
+    ("guided_grammar", ""),
+    ("guided_json", ""),
+    ("guided_regex", ""),
+    ("kv_transfer_params", ""),
+    ("length_penalty", "1"),
+    ("logits_processors", ""),
+    ("logprob_token_ids", ""),
+    ("mm_processor_kwargs", ""),
+    ("modalities", "[\"text\"]"),
+    ("output_mode", "\"tokens\""),
+    ("parse_context", ""),
+    ("prompt_embeds", ""),
+    ("prompt_logprob_start", "0"),
+    ("prompt_logprob_token_ids", ""),
+    ("reasoning_effort", ""),
+    ("reasoning_ended", ""),
+    ("reasoning_parser_kwargs", ""),
+    ("repetition_detection", ""),
+    ("response_format", "{\"type\": \"text\"}"),
+    ("structured_outputs", ""),
+    ("suffix", ""),
+    ("thinking_token_budget", ""),
+    ("token_offsets", ""),
+    ("trace_decode_token_ids", ""),
+    ("truncate_prompt_tokens", ""),
+    ("use_beam_search", ""),
+    ("watermarking", ""),
+    ("web_search_options", ""),
+];
+
+/// Bookkeeping and hints, which change no result anywhere.
+const HARMLESS: &[&str] = &[
+    "flat_logprobs",
+    "include_reasoning",
+    "metadata",
+    "output_kind",
+    "output_text_buffer_length",
+    "prediction",
+    "prompt_cache_key",
+    "routed_experts_prompt_start",
+    "safety_identifier",
+    "service_tier",
+    "skip_clone",
+    "skip_reading_prefix_cache",
+    "spaces_between_special_tokens",
+    "store",
+    "stream_interval",
+    "user",
+];
+
+/// The fields of an object that nothing has taken yet.
+pub(crate) struct Fields<'a> {
+    left: BTreeMap<String, &'a RawValue>,
+    ignored: Vec<String>,
+}
+
+impl<'a> Fields<'a> {
+    fn new(json: &'a [u8]) -> Result<Self, serde_json::Error> {
+        Ok(Self { left: serde_json::from_slice(json)?, ignored: Vec::new() })
+    }
+
+    /// Takes the fields that `T` has.
+    pub fn take<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
+        let mut left = BTreeMap::new();
+        let mut leave = |path: serde_ignored::Path| {
+            if let serde_ignored::Path::Map { parent: serde_ignored::Path::Root, key } = path {
+                left.extend(self.left.get(&key).map(|&value| (key, value)));
+            }
+        };
+        let entries =
+            MapDeserializer::new(self.left.iter().map(|(key, &value)| (key.as_str(), value)));
+        let taken =
+            serde_path_to_error::deserialize(serde_ignored::Deserializer::new(entries, &mut leave));
+        self.left = left;
+        taken.map_err(|error: serde_path_to_error::Error<serde_json::Error>| {
+            let param = error.path().iter().next().map(ToString::to_string);
+            ApiError::new(StatusCode::BAD_REQUEST, param.as_deref(), error)
+        })
+    }
+
+    /// Takes the object called `name`, which may be absent, and has `read` take its fields.
+    pub fn nested<T>(
+        &mut self,
+        name: &str,
+        read: impl FnOnce(&mut Self) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let json = self.left.remove(name).map(RawValue::get).filter(|&json| json != "null");
+        let mut inner = Self::new(json.unwrap_or("{}").as_bytes())
+            .map_err(|_| ApiError::bad_request(name, "must be an object"))?;
+        let value = read(&mut inner)?;
+        self.ignored.extend(inner.finish()?);
+        Ok(value)
+    }
+
+    /// Notes something that the request has and that takes no effect.
+    pub fn ignore(&mut self, name: String) {
+        self.ignored.push(name);
+    }
+
+    /// Refuses what would have changed the result. Unknown fields are let through, as vLLM does,
+    /// but returned by name.
+    fn finish(mut self) -> Result<Vec<String>, ApiError> {
+        for (name, value) in self.left {
+            match UNSUPPORTED.iter().find(|(known, _)| *known == name) {
+                Some((_, neutral)) if asks_for_nothing(value, neutral) => {}
+                Some(_) => return Err(ApiError::unsupported(&name)),
+                None if value.get() == "null" || HARMLESS.contains(&name.as_str()) => {}
+                None => self.ignored.push(name),
+            }
+        }
+        Ok(self.ignored)
+    }
+}
+
+fn asks_for_nothing(value: &RawValue, neutral: &str) -> bool {
+    let parse = |json: &str| serde_json::from_str::<Value>(json).ok();
+    let Some(value) = Some(value.get()).filter(|json| json.len() < 256).and_then(parse) else {
+        return false;
+    };
+    let same =
+        |other: Value| value == other || (value.is_number() && value.as_f64() == other.as_f64());
+    ["null", "false", "[]", "{}", "\"\"", neutral].into_iter().filter_map(parse).any(same)
+}
+
+/// A JSON body, not yet parsed.
+pub(crate) struct Body {
+    pub headers: HeaderMap,
+    bytes: Bytes,
+}
+
+impl<S: Send + Sync> FromRequest<S> for Body {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        let headers = request.headers().clone();
+        let header =
+            |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        // This also keeps a web page from posting to a server on loopback.
+        if !header(CONTENT_TYPE).to_ascii_lowercase().starts_with("application/json") {
+            return Err(ApiError::new(
+                StatusCode::BAD_REQUEST,
+                None,
+                "Content-Type must be application/json",
+            ));
+        }
+        let too_large = || {
+            let message = format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, None, message)
+        };
+        if header(CONTENT_LENGTH).parse().is_ok_and(|length: u64| length > MAX_READ_BYTES as u64) {
+            return Err(too_large());
+        }
+        match Bytes::from_request(request, state).await {
+            Ok(bytes) if bytes.len() <= MAX_BODY_BYTES => Ok(Self { headers, bytes }),
+            Err(rejection) if rejection.status() != StatusCode::PAYLOAD_TOO_LARGE => {
+                Err(ApiError::new(StatusCode::BAD_REQUEST, None, rejection.body_text()))
+            }
+            _ => Err(too_large()),
+        }
+    }
+}
+
+impl Body {
+    /// Runs `read` where it holds up no connection, since it may tokenize. Also returns the names of
+    /// any ignored fields, for a header.
+    pub async fn parse<T: Send + 'static>(
+        self,
+        app: Arc<App>,
+        read: fn(&App, &mut Fields) -> Result<T, ApiError>,
+    ) -> Result<(T, Option<HeaderValue>), ApiError> {
+        let parse = move || {
+            let mut fields = Fields::new(&self.bytes).map_err(|error| {
+                ApiError::new(
+                    StatusCode::BAD_REQUEST,
+                    None,
+                    format!("the body is not a JSON object: {error}"),
+                )
+            })?;
+            let value = read(&app, &mut fields)?;
+            let plain =
+                |c: char| if c.is_ascii_alphanumeric() || "_.-".contains(c) { c } else { '?' };
+            let ignored = fields.finish()?.into_iter().take(MAX_NAMED);
+            let ignored: Vec<String> =
+                ignored.map(|name| name.chars().take(80).map(plain).collect()).collect();
+            ignored.iter().for_each(|name| app.warn_ignored(name));
+            Ok((
+                value,
+                HeaderValue::try_from(ignored.join(", ")).ok().filter(|names| !names.is_empty()),
+            ))
+        };
+        tokio::task::spawn_blocking(parse).await?
+    }
+}

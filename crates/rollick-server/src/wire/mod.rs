@@ -1,0 +1,7 @@
+//! The parts of requests and replies that several routes have.
+
+pub(crate) mod common;
+pub(crate) mod conversation;
+pub(crate) mod fields;
+pub(crate) mod logprobs;
+pub(crate) mod sampling;

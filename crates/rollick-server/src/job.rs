@@ -66,7 +66,7 @@ pub(crate) async fn run<D: Dialect>(
     parse: fn(&App, &mut Fields) -> Result<Job<D>, ApiError>,
 ) -> Result<Response, ApiError> {
     let headers = body.headers.clone();
-    let (job, ignored) = body.parse(app.clone(), parse).await?;
+    let (ignored, job) = body.parse(app.clone(), parse).await?;
     let Job { mut requests, mut envelope, dialect } = job;
     envelope.read_headers(&headers)?;
     let options = envelope.stream_options()?;
@@ -81,7 +81,7 @@ pub(crate) async fn run<D: Dialect>(
     let place = app.queue.enter(&identity.id, &requests)?;
     let refusal = |error| ApiError::renamed(error, D::PARAM_NAMES);
 
-    let mut response = if let Some(options) = options {
+    let response = if let Some(options) = options {
         let n = requests[0].params.n as usize;
         let prompts = requests.iter().map(|request| request.token_ids.clone()).collect();
         let streams: Result<Vec<_>, _> =
@@ -98,10 +98,7 @@ pub(crate) async fn run<D: Dialect>(
         // A reply may be large enough to hold up other connections.
         spawn_blocking(move || whole(dialect, identity, outputs)).await??
     };
-    if let Some(ignored) = ignored {
-        response.headers_mut().insert("rollick-ignored-fields", ignored);
-    }
-    Ok(response)
+    Ok((ignored, response).into_response())
 }
 
 fn whole<D: Dialect>(

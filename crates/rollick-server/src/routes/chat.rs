@@ -36,6 +36,8 @@ struct ChatRequest {
 
 #[derive(Deserialize, ToSchema)]
 struct ChatFields {
+    #[schema(value_type = Vec<Object>)]
+    messages: Vec<Value>,
     /// Overrides `max_tokens`.
     max_completion_tokens: Option<u32>,
     logprobs: Option<bool>,
@@ -139,6 +141,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
     let envelope = Envelope::take(app, fields)?;
     let conversation: Conversation = fields.take()?;
     let ChatFields {
+        messages,
         max_completion_tokens,
         logprobs,
         top_logprobs,
@@ -179,7 +182,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
     // The tags around a call may be special tokens.
     params.skip_special_tokens &= tools.is_none();
 
-    let token_ids = conversation.encode(app, fields)?;
+    let token_ids = conversation.encode(app, &messages, fields)?;
     let dialect = Chat {
         spelling: Spelling {
             tokenizer: Some(tokenizer.clone()),

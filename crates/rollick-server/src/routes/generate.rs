@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use rollick_core::{Request, SamplingParams, Token};
 use serde::{Deserialize, Serialize, Serializer};
@@ -216,7 +217,7 @@ struct AbortRequest {
 pub(super) async fn abort_requests(
     State(app): State<Arc<App>>,
     body: Body,
-) -> Result<(), ApiError> {
+) -> Result<(HeaderMap, ()), ApiError> {
     let abort = |app: &App, fields: &mut Fields| {
         for id in Vec::from(fields.take::<AbortRequest>()?.request_ids) {
             app.queue.abort(&id);
@@ -224,5 +225,5 @@ pub(super) async fn abort_requests(
         }
         Ok(())
     };
-    body.parse(app, abort).await.map(drop)
+    body.parse(app, abort).await
 }

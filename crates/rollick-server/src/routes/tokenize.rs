@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::app::App;
@@ -25,6 +27,8 @@ struct TokenizeFields {
     model: Option<String>,
     /// In place of `messages`.
     prompt: Option<String>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    messages: Option<Vec<Value>>,
     return_token_strs: Option<bool>,
 }
 
@@ -44,17 +48,17 @@ pub(super) struct TokenizeResponse {
 pub(super) async fn tokenize(
     State(app): State<Arc<App>>,
     body: Body,
-) -> Result<Json<TokenizeResponse>, ApiError> {
+) -> Result<(HeaderMap, Json<TokenizeResponse>), ApiError> {
     let read = |app: &App, fields: &mut Fields| {
         let TokenizeRequest { own, conversation } =
             TokenizeRequest { own: fields.take()?, conversation: fields.take()? };
-        let TokenizeFields { model, prompt, return_token_strs } = own;
+        let TokenizeFields { model, prompt, messages, return_token_strs } = own;
         app.check_model(model.as_deref())?;
-        let tokens = match (prompt, &conversation.messages) {
+        let tokens = match (prompt, messages) {
             (Some(prompt), None) => {
                 app.encode("prompt", &prompt, conversation.add_special_tokens != Some(false))?
             }
-            (None, Some(_)) => conversation.encode(app, fields)?,
+            (None, Some(messages)) => conversation.encode(app, &messages, fields)?,
             _ => {
                 return Err(ApiError::bad_request(
                     "prompt",
@@ -65,14 +69,14 @@ pub(super) async fn tokenize(
         let tokenizer = app.tokenizer("prompt")?;
         let names = || tokens.iter().filter_map(|&id| tokenizer.token_name(id)).collect();
         let token_strs = (return_token_strs == Some(true)).then(names);
-        Ok(TokenizeResponse {
+        Ok(Json(TokenizeResponse {
             count: tokens.len(),
             max_model_len: app.engine.info().limits.max_model_len,
             tokens,
             token_strs,
-        })
+        }))
     };
-    Ok(Json(body.parse(app, read).await?.0))
+    body.parse(app, read).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -95,7 +99,7 @@ pub(super) struct DetokenizeResponse {
 pub(super) async fn detokenize(
     State(app): State<Arc<App>>,
     body: Body,
-) -> Result<Json<DetokenizeResponse>, ApiError> {
+) -> Result<(HeaderMap, Json<DetokenizeResponse>), ApiError> {
     let read = |app: &App, fields: &mut Fields| {
         let DetokenizeRequest { model, tokens } = fields.take()?;
         app.check_model(model.as_deref())?;
@@ -112,7 +116,7 @@ pub(super) async fn detokenize(
         }
         let prompt =
             tokenizer.decode(&tokens, false).map_err(|error| ApiError::text("tokens", error))?;
-        Ok(DetokenizeResponse { prompt })
+        Ok(Json(DetokenizeResponse { prompt }))
     };
-    Ok(Json(body.parse(app, read).await?.0))
+    body.parse(app, read).await
 }

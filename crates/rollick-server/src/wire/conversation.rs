@@ -1,4 +1,4 @@
-//! The fields that a chat template turns into a prompt.
+//! The fields that say how a chat template turns messages into a prompt.
 
 use rollick_text::{ChatOptions, TextError};
 use serde::Deserialize;
@@ -14,8 +14,6 @@ const MAX_KWARGS: usize = 64;
 #[derive(Deserialize, ToSchema)]
 pub(crate) struct Conversation {
     #[schema(value_type = Option<Vec<Object>>)]
-    pub messages: Option<Vec<Value>>,
-    #[schema(value_type = Option<Vec<Object>>)]
     pub tools: Option<Vec<Value>>,
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -26,15 +24,13 @@ pub(crate) struct Conversation {
 }
 
 impl Conversation {
-    pub fn encode(self, app: &App, fields: &mut Fields) -> Result<Vec<u32>, ApiError> {
-        let Self {
-            messages,
-            tools,
-            chat_template_kwargs,
-            add_generation_prompt,
-            add_special_tokens,
-        } = self;
-        let messages = messages.ok_or_else(|| ApiError::bad_request("messages", "is missing"))?;
+    pub fn encode(
+        self,
+        app: &App,
+        messages: &[Value],
+        fields: &mut Fields,
+    ) -> Result<Vec<u32>, ApiError> {
+        let Self { tools, chat_template_kwargs, add_generation_prompt, add_special_tokens } = self;
         let mut options = ChatOptions {
             add_generation_prompt: add_generation_prompt.unwrap_or(true),
             tools: tools.filter(|tools| !tools.is_empty()),
@@ -47,7 +43,7 @@ impl Conversation {
             ));
         }
         loop {
-            match app.tokenizer("messages")?.render_chat(&messages, &options) {
+            match app.tokenizer("messages")?.render_chat(messages, &options) {
                 Ok(text) => return app.encode("messages", &text, add_special_tokens == Some(true)),
                 // Clients send the same kwargs to every model, and vLLM lets them.
                 Err(TextError::Unread(name)) if options.kwargs.shift_remove(&name).is_some() => {

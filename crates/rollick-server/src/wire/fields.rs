@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde::de::DeserializeOwned;
 use serde::de::value::MapDeserializer;
 use serde_json::Value;
@@ -22,6 +22,7 @@ const MAX_BODY_BYTES: usize = 32 << 20;
 pub(crate) const MAX_READ_BYTES: usize = 2 * MAX_BODY_BYTES;
 /// How many ignored fields a reply names.
 const MAX_NAMED: usize = 16;
+const IGNORED_FIELDS: HeaderName = HeaderName::from_static("rollick-ignored-fields");
 
 /// What vLLM or OpenAI would act on and Rollick cannot, each with a value that asks for nothing.
 /// Null, false and empty ask for nothing too.
@@ -58,6 +59,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("reasoning_parser_kwargs", ""),
     ("repetition_detection", ""),
     ("response_format", "{\"type\": \"text\"}"),
+    ("structural_tag", ""),
     ("structured_outputs", ""),
     ("suffix", ""),
     ("thinking_token_budget", ""),
@@ -65,6 +67,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("trace_decode_token_ids", ""),
     ("truncate_prompt_tokens", ""),
     ("use_beam_search", ""),
+    ("verbosity", "\"medium\""),
     ("watermarking", ""),
     ("web_search_options", ""),
 ];
@@ -114,8 +117,12 @@ impl<'a> Fields<'a> {
             serde_path_to_error::deserialize(serde_ignored::Deserializer::new(entries, &mut leave));
         self.left = left;
         taken.map_err(|error: serde_path_to_error::Error<serde_json::Error>| {
-            let param = error.path().iter().next().map(ToString::to_string);
-            ApiError::new(StatusCode::BAD_REQUEST, param.as_deref(), error)
+            let message = error.to_string();
+            // A missing field has no path, and only serde's message names it.
+            let missing =
+                || Some(message.strip_prefix("missing field `")?.split('`').next()?.into());
+            let param = error.path().iter().next().map(ToString::to_string).or_else(missing);
+            ApiError::new(StatusCode::BAD_REQUEST, param.as_deref(), &message)
         })
     }
 
@@ -202,13 +209,13 @@ impl<S: Send + Sync> FromRequest<S> for Body {
 }
 
 impl Body {
-    /// Runs `read` where it holds up no connection, since it may tokenize. Also returns the names of
-    /// any ignored fields, for a header.
+    /// Runs `read` where it holds up no connection, since it may tokenize. Also returns the reply's
+    /// header that names any ignored fields.
     pub async fn parse<T: Send + 'static>(
         self,
         app: Arc<App>,
         read: fn(&App, &mut Fields) -> Result<T, ApiError>,
-    ) -> Result<(T, Option<HeaderValue>), ApiError> {
+    ) -> Result<(HeaderMap, T), ApiError> {
         let parse = move || {
             let mut fields = Fields::new(&self.bytes).map_err(|error| {
                 ApiError::new(
@@ -224,10 +231,9 @@ impl Body {
             let ignored: Vec<String> =
                 ignored.map(|name| name.chars().take(80).map(plain).collect()).collect();
             ignored.iter().for_each(|name| app.warn_ignored(name));
-            Ok((
-                value,
-                HeaderValue::try_from(ignored.join(", ")).ok().filter(|names| !names.is_empty()),
-            ))
+            let names =
+                HeaderValue::try_from(ignored.join(", ")).ok().filter(|names| !names.is_empty());
+            Ok((names.map(|names| (IGNORED_FIELDS, names)).into_iter().collect(), value))
         };
         tokio::task::spawn_blocking(parse).await?
     }

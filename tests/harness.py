@@ -1,50 +1,94 @@
 """Runs the real binary as a server."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
 import subprocess
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 ROOT = Path(__file__).parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 BINARY = Path(os.environ.get("ROLLICK_BINARY", TARGET / "debug" / "rollick"))
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GENERATE = "/inference/v1/generate"
+# Only a hang takes this many seconds.
+PATIENCE = 300
+
+T = TypeVar("T")
 
 
-class Server:
+def wait_for(condition: Callable[[], T | None]) -> T:
+    """The first true value of `condition`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return value
+
+
+def events(reply: http.client.HTTPResponse) -> Iterator[Any]:
+    """The chunks of a stream, which must end with `[DONE]`."""
+    assert reply.status == 200, reply.read()
+    assert reply.headers["Content-Type"] == "text/event-stream"
+    for line in reply:
+        if line == b"data: [DONE]\n":
+            return
+        if line != b"\n":
+            yield json.loads(line.removeprefix(b"data: "))
+    raise EOFError("the stream broke off")
+
+
+class Client:
     def __init__(self, url: str) -> None:
         self.url = url
 
-    def call(self, path: str, body: bytes | None = None) -> tuple[int, Any]:
+    def send(
+        self, path: str, body: Any = None, headers: dict[str, str] | None = None
+    ) -> contextlib.closing[http.client.HTTPConnection]:
+        """Sends bytes or JSON, or with no body a GET. The caller reads the reply, or leaves."""
+        if not isinstance(body, bytes | None):
+            body = json.dumps(body).encode()
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        return contextlib.closing(connection)
+
+    def call(
+        self, path: str, body: Any = None, headers: dict[str, str] | None = None
+    ) -> tuple[int, Any]:
         """The status, and the parsed reply if there is one."""
-        request = urllib.request.Request(
-            self.url + path, body, {"Content-Type": "application/json"}
-        )
-        try:
-            reply = urllib.request.urlopen(request, timeout=300)
-        except urllib.error.HTTPError as error:
-            reply = error
-        with reply:
+        with self.send(path, body, headers) as connection:
+            reply = connection.getresponse()
             return reply.status, json.loads(reply.read() or "null")
 
-    def metrics(self) -> dict[str, float]:
-        with urllib.request.urlopen(self.url + "/metrics") as reply:
-            lines = [line for line in reply.read().decode().splitlines() if line[0] != "#"]
-        return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
-
-    def post(self, body: dict[str, Any]) -> tuple[int, Any]:
-        return self.call("/inference/v1/generate", json.dumps(body).encode())
-
-    def generate(self, token_ids: list[int], **sampling_params: Any) -> Any:
-        status, reply = self.post({"token_ids": token_ids, "sampling_params": sampling_params})
+    def ok(self, path: str, body: Any = None, headers: dict[str, str] | None = None) -> Any:
+        status, reply = self.call(path, body, headers)
         assert status == 200, reply
         return reply
+
+    def stream(self, path: str, body: dict[str, Any]) -> list[Any]:
+        with self.send(path, body | {"stream": True}) as connection:
+            return list(events(connection.getresponse()))
+
+    def metrics(self) -> dict[str, float]:
+        """By name, followed by any labels but the two that all metrics have."""
+        with self.send("/metrics") as connection:
+            text = connection.getresponse().read().decode()
+        text = re.sub(r'model_name="(\\.|[^"\\])*",engine="0",?', "", text).replace("{}", "")
+        samples = (line.rsplit(" ", 1) for line in text.splitlines() if line[0] != "#")
+        return {name: float(value) for name, value in samples}
+
+    def post(self, body: dict[str, Any]) -> tuple[int, Any]:
+        return self.call(GENERATE, body)
+
+    def generate(self, token_ids: list[int], **sampling_params: Any) -> Any:
+        return self.ok(GENERATE, {"token_ids": token_ids, "sampling_params": sampling_params})
 
     def score(self, token_ids: list[int]) -> list[float]:
         """The logprob of each token from the second on."""
@@ -53,18 +97,34 @@ class Server:
         return [entry[str(token)]["logprob"] for entry, token in pairs]
 
 
+class Server(Client):
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self.process = process
+        self.log = ""
+        # A full pipe would block the server.
+        self.reader = threading.Thread(target=self._drain, daemon=True)
+        self.reader.start()
+        super().__init__(self.wait_for_log(r"listening on (http://\S+)")[1])
+
+    def _drain(self) -> None:
+        for line in self.process.stderr or ():
+            self.log += line
+
+    def wait_for_log(self, pattern: str) -> re.Match[str]:
+        """Raises with the log if the process ends first."""
+        wait_for(lambda: not self.reader.is_alive() or re.search(pattern, self.log))
+        if match := re.search(pattern, self.log):
+            return match
+        raise RuntimeError(self.log)
+
+
 @contextlib.contextmanager
 def serve(model: str | Path, *flags: str) -> Iterator[Server]:
     command = [str(BINARY), "serve", str(model), "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert process.stderr
-            log = ""
-            for line in process.stderr:
-                log += line
-                if address := re.search(r"listening on (http://\S+)", line):
-                    yield Server(address[1])
-                    return
-            raise RuntimeError(log)
+            server = Server(process)
+            yield server
         finally:
             process.kill()
+        server.reader.join()

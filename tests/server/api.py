@@ -1,0 +1,45 @@
+"""Requests, and readings of replies, that several tests share."""
+
+from harness import GENERATE, wait_for
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+ROUTES = [GENERATE, COMPLETIONS, CHAT]
+ABORT = "/inference/v1/abort_requests"
+HELLO = [{"role": "user", "content": "Hello"}]
+# A sample that nobody aborts runs for longer than any test waits.
+ENDLESS = {"ignore_eos": True, "max_tokens": None}
+
+
+def request(route, logprobs=None, **params):
+    """The same sampling parameters, in the way of each route."""
+    if route == GENERATE:
+        return {"token_ids": list(b"Hello"), "sampling_params": params | {"logprobs": logprobs}}
+    params["return_token_ids"] = True
+    if route == COMPLETIONS:
+        return {"prompt": "Hello", "logprobs": logprobs} | params
+    return {"messages": HELLO, "logprobs": logprobs is not None, "top_logprobs": logprobs} | params
+
+
+def logprobs_of(choice):
+    return [entry["logprob"] for entry in choice["logprobs"]["content"]]
+
+
+def ended(server, reason):
+    return server.metrics()[f'vllm:request_success_total{{finished_reason="{reason}"}}']
+
+
+def wait_for_samples(server, running, waiting):
+    def counts():
+        metrics = server.metrics()
+        return metrics["vllm:num_requests_running"], metrics["vllm:num_requests_waiting"]
+
+    wait_for(lambda: counts() == (running, waiting))
+
+
+def assert_refused(outcome, status, param, cause=""):
+    got, reply = outcome
+    assert got == status, reply
+    assert list(reply) == ["error"]
+    assert list(reply["error"]) == ["message", "type", "param", "code"]
+    assert (reply["error"]["code"], reply["error"]["param"]) == (status, param)
+    assert cause in reply["error"]["message"]

@@ -1,0 +1,69 @@
+"""The OpenAPI document is valid, and true to the server."""
+
+import pytest
+from api import ABORT, CHAT, COMPLETIONS, HELLO, ROUTES, request
+from harness import GENERATE
+from jsonschema import Draft202012Validator, ValidationError
+from openapi_spec_validator import validate
+
+FULL = {"logprobs": 2, "prompt_logprobs": 1, "max_tokens": 3, "n": 2, "stop": ["a"], "top_k": 4}
+EXCHANGES = [
+    (GENERATE, {"token_ids": [1], "sampling_params": {"max_tokens": 1}}),
+    (GENERATE, request(GENERATE, return_sampling_mask=True, **FULL) | {"return_token_ids": True}),
+    (GENERATE, request(GENERATE, logit_bias={"7": 99}, stop_token_ids=[7])),
+    (GENERATE, {"token_ids": []}),
+    (COMPLETIONS, {"prompt": [[1], [2]]}),
+    (COMPLETIONS, request(COMPLETIONS, echo=True, **FULL)),
+    (CHAT, {"messages": HELLO, "max_tokens": 1}),
+    (CHAT, request(CHAT, **FULL)),
+    ("/tokenize", {"prompt": "a", "return_token_strs": True}),
+    ("/tokenize", {"messages": HELLO}),
+    ("/detokenize", {"tokens": [97]}),
+    ("/v1/models", None),
+    ("/version", None),
+    ("/load", None),
+]
+
+
+@pytest.fixture(scope="module")
+def document(server):
+    return server.ok("/openapi.json")
+
+
+def check(document, described, value):
+    """Also refuses a field at the top that the document lacks."""
+    schema = described["content"]["application/json"]["schema"]
+    if "$ref" in schema:
+        schema = schema | {"unevaluatedProperties": False}
+    Draft202012Validator(schema | {"components": document["components"]}).validate(value)
+
+
+def test_the_document_is_valid_and_has_every_route(document):
+    validate(document)
+    assert set(document["paths"]) == {path for path, _ in EXCHANGES} | {
+        ABORT,
+        "/health",
+        "/metrics",
+    }
+
+
+@pytest.mark.parametrize(("path", "body"), EXCHANGES)
+def test_real_requests_and_replies_match_it(server, document, path, body):
+    operation = document["paths"][path]["post" if body else "get"]
+    if body:
+        check(document, operation["requestBody"], body)
+    status, reply = server.call(path, body)
+    check(document, operation["responses"]["200" if status == 200 else "default"], reply)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_chunks_match_the_schema_of_a_whole_reply(server, document, route):
+    body = request(route, logprobs=1, max_tokens=2) | {"stream_options": {"include_usage": True}}
+    for chunk in server.stream(route, body):
+        check(document, document["paths"][route]["post"]["responses"]["200"], chunk)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_it_requires_a_prompt_as_the_server_does(document, route):
+    with pytest.raises(ValidationError, match="required"):
+        check(document, document["paths"][route]["post"]["requestBody"], {})

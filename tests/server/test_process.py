@@ -1,0 +1,72 @@
+"""Listening and shutting down."""
+
+import json
+import signal
+import subprocess
+from urllib.parse import urlparse
+
+import pytest
+from api import ENDLESS, ended, request, wait_for_samples
+from harness import BINARY, GENERATE, PATIENCE, events, wait_for
+
+
+def test_it_listens_on_loopback_and_names_a_port_in_use(server, folder):
+    url = urlparse(server.url)
+    assert url.hostname == "127.0.0.1"
+    command = [BINARY, "serve", folder, "--port", str(url.port)]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 2
+    assert f"cannot listen on 127.0.0.1:{url.port}" in run.stderr
+
+
+def refuses_connections(server):
+    try:
+        server.call("/health")
+    except ConnectionError as error:
+        return isinstance(error, ConnectionRefusedError)
+
+
+def test_sigterm_lets_requests_finish_and_takes_no_more(start):
+    with (
+        start("--max-num-seqs", "1", "--shutdown-timeout", "9999") as server,
+        server.send("/health") as idle,
+        server.send(GENERATE, request(GENERATE, **ENDLESS)) as blocker,
+    ):
+        idle.getresponse().read()
+        wait_for_samples(server, 1, 0)
+        with server.send(GENERATE, request(GENERATE, max_tokens=20, ignore_eos=True)) as last:
+            wait_for_samples(server, 1, 1)
+            server.process.terminate()
+            wait_for(lambda: refuses_connections(server))
+            blocker.close()
+            (choice,) = json.load(last.getresponse())["choices"]
+            assert (len(choice["token_ids"]), choice["finish_reason"]) == (20, "length")
+            assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_client_that_does_not_read_cannot_keep_the_process_alive(start):
+    body = request(GENERATE, logprobs=128, n=20, max_tokens=128, ignore_eos=True) | {"stream": True}
+    with start("--shutdown-timeout", "0") as server, server.send(GENERATE, body):
+        wait_for(lambda: ended(server, "length") == 20)
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+        server.wait_for_log("aborting 1 requests")
+
+
+@pytest.mark.parametrize(("timeout", "second_signal"), [("1", False), ("9999", True)])
+def test_the_timeout_or_a_second_signal_aborts_what_still_runs(start, timeout, second_signal):
+    body = request(GENERATE, **ENDLESS)
+    with (
+        start("--shutdown-timeout", timeout) as server,
+        server.send(GENERATE, body) as whole,
+        server.send(GENERATE, body | {"stream": True}) as stream,
+    ):
+        wait_for(lambda: server.metrics()["vllm:time_to_first_token_seconds_count"] == 2)
+        server.process.terminate()
+        server.wait_for_log(f"2 requests have {timeout} s to finish")
+        if second_signal:
+            server.process.send_signal(signal.SIGINT)
+        assert list(events(stream.getresponse()))[-1]["choices"][0]["finish_reason"] == "abort"
+        (choice,) = json.load(whole.getresponse())["choices"]
+        assert choice["finish_reason"] == "abort" and choice["token_ids"]
+        assert server.process.wait(PATIENCE) == 0

@@ -36,6 +36,10 @@ def wait_for_samples(server, running, waiting):
     wait_for(lambda: counts() == (running, waiting))
 
 
+def wait_for_requests(server, count):
+    wait_for(lambda: server.ok("/load") == {"server_load": count})
+
+
 def assert_refused(outcome, status, param, cause=""):
     got, reply = outcome
     assert got == status, reply

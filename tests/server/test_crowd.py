@@ -5,8 +5,8 @@ import json
 import random
 import resource
 
-from api import ENDLESS, ended, wait_for_samples
-from harness import GENERATE, events, wait_for
+from api import ENDLESS, ended, wait_for_requests, wait_for_samples
+from harness import GENERATE, events
 
 CROWD, SEATS = 2000, 32
 # In this order, so that a whole reply has begun by the time that the stream behind it has.
@@ -66,7 +66,7 @@ def test_those_who_stay_get_the_bits_of_a_quiet_replay(start):
                 crowd[number - 3].close()
         stack.close()
 
-        wait_for(lambda: server.ok("/load") == {"server_load": 0})
+        wait_for_requests(server, 0)
         wait_for_samples(server, 0, 0)
         metrics = server.metrics()
         assert metrics["vllm:kv_cache_usage_perc"] == 0

@@ -6,7 +6,7 @@ import subprocess
 from urllib.parse import urlparse
 
 import pytest
-from api import ENDLESS, ended, request, wait_for_samples
+from api import ENDLESS, ended, request, wait_for_requests, wait_for_samples
 from harness import BINARY, GENERATE, PATIENCE, events, wait_for
 
 
@@ -61,6 +61,7 @@ def test_the_timeout_or_a_second_signal_aborts_what_still_runs(start, timeout, s
         server.send(GENERATE, body) as whole,
         server.send(GENERATE, body | {"stream": True}) as stream,
     ):
+        wait_for_requests(server, 2)
         wait_for(lambda: server.metrics()["vllm:time_to_first_token_seconds_count"] == 2)
         server.process.terminate()
         server.wait_for_log(f"2 requests have {timeout} s to finish")

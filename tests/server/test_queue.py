@@ -3,27 +3,38 @@
 import json
 
 import pytest
-from api import ABORT, ENDLESS, ROUTES, assert_refused, ended, request, wait_for_samples
+from api import (
+    ABORT,
+    ENDLESS,
+    ROUTES,
+    assert_refused,
+    ended,
+    request,
+    wait_for_requests,
+    wait_for_samples,
+)
 from harness import GENERATE, events, wait_for
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_aborted_stream_ends_and_its_neighbour_goes_on(narrow, route):
     body = request(route, **ENDLESS) | {"stream": True}
-    with narrow.send(route, body) as first, narrow.send(route, body | {"priority": 1}):
+    with narrow.send(route, body) as first:
         chunks = events(first.getresponse())
         chunk = next(chunks)
-        wait_for_samples(narrow, 1, 1)
-        narrow.ok(ABORT, {"request_ids": ["unknown", chunk.get("id") or chunk["request_id"]]})
-        assert list(chunks)[-1]["choices"][0]["finish_reason"] == "abort"
-        wait_for_samples(narrow, 1, 0)
-        assert ended(narrow, "abort") == 1
+        with narrow.send(route, body):
+            wait_for_samples(narrow, 1, 1)
+            narrow.ok(ABORT, {"request_ids": ["unknown", chunk.get("id") or chunk["request_id"]]})
+            assert list(chunks)[-1]["choices"][0]["finish_reason"] == "abort"
+            wait_for_samples(narrow, 1, 0)
+            assert ended(narrow, "abort") == 1
 
 
 @pytest.mark.parametrize("id", ["mine", "generate-tokens-mine"])
 def test_an_aborted_request_returns_its_tokens_so_far(narrow, id):
     body = request(GENERATE, n=2, seed=0, **ENDLESS) | {"request_id": "mine"}
     with narrow.send(GENERATE, body) as connection:
+        wait_for_requests(narrow, 1)
         wait_for(lambda: narrow.metrics()["vllm:generation_tokens_total"])
         assert narrow.call(ABORT, {"request_ids": id}) == (200, None)
         begun, waiting = json.load(connection.getresponse())["choices"]
@@ -67,7 +78,7 @@ def test_a_full_queue_answers_503_until_it_has_room(start):
             assert_refused(server.post(two), 503, None, "queue is full")
             assert_refused(server.post(two | {"stream": True}), 503, None, "queue is full")
             server.generate([1], max_tokens=1)
-        wait_for_samples(server, 0, 0)
+        wait_for_requests(server, 0)
         assert len(server.generate([1], n=4, max_tokens=1)["choices"]) == 4
 
 

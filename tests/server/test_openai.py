@@ -177,3 +177,11 @@ def test_a_real_model_answers_a_streamed_chat(start):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(REAL_MODEL)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert chunks[0].prompt_token_ids == prompt
+
+
+def test_text_offsets_count_the_characters_of_the_text(server):
+    params = {"echo": True, "logprobs": 0, "max_tokens": 2, "allowed_token_ids": [ord("z")]}
+    (choice,) = server.ok("/v1/completions", {"prompt": "héy"} | params)["choices"]
+    assert choice["text"] == "héyzz"
+    # The BOS is not in the text, and the two bytes of é are one character.
+    assert choice["logprobs"]["text_offset"] == [0, 0, 1, 1, 2, 3, 4]

@@ -58,6 +58,7 @@ def test_a_bad_or_unsupported_parameter_is_named(server, route, name, value):
         (COMPLETIONS, {"prompt": [[1], []]}, "prompt"),
         (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
+        (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         (CHAT, {"verbosity": "low"}, "verbosity"),
@@ -136,3 +137,36 @@ def test_an_unknown_field_is_logged_once(server):
         assert ignored(server, GENERATE, request(GENERATE, max_tokens=1, **{name: 1})) == name
     server.wait_for_log("afterwards")
     assert server.log.count("temprature") == 1
+
+
+def test_nested_fields_that_take_no_effect_are_named_too(server):
+    body = request(CHAT, max_tokens=1, stream=True, stream_options={"colour": 1})
+    assert ignored(server, CHAT, body) == "stream_options.colour"
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "param", "cause"),
+    [
+        (COMPLETIONS, {"n": 16_384, "prompt_logprobs": 300}, "prompt_logprobs", "all choices"),
+        (
+            COMPLETIONS,
+            {"prompt": ["a"] * 8, "n": 16_384, "max_tokens": 64, "logprobs": 128},
+            "logprobs",
+            "all choices",
+        ),
+        (CHAT, {"messages": [0] * (2**20 + 1)}, "messages", "commas"),
+    ],
+)
+def test_what_would_swell_in_memory_is_refused(server, route, fields, param, cause):
+    assert_refused(server.call(route, request(route) | fields), 400, param, cause)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_numbers_past_32_bits_mean_as_much_as_possible(server, route):
+    params = {
+        "temperature": 1e300,
+        "max_tokens": 2**40,
+        "allowed_token_ids": [5],
+        "stop_token_ids": [5],
+    }
+    assert server.ok(route, request(route, **params))["choices"][0]["token_ids"] == [5]

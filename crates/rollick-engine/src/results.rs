@@ -144,7 +144,8 @@ impl Sink for Results {
     }
 
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
-        let Open { running, error, bytes, arrived, .. } = get(&mut self.open, sample.request);
+        let Open { running, error, bytes, arrived, streams, .. } =
+            get(&mut self.open, sample.request);
         let (running, now) =
             (running.get_mut(&sample.index).expect("it was admitted"), Instant::now());
         match (&self.observer, running.token_times) {
@@ -156,6 +157,7 @@ impl Sink for Results {
         running.tokens += 1;
 
         *bytes += size_of::<Token>() + size_of_val(&*token.top) + size_of_val(&*token.mask);
+        *bytes += if *streams { size_of::<Event>() } else { 0 };
         if *bytes > MAX_RESULT_BYTES {
             *error = Some(EngineError::TooLarge);
         }

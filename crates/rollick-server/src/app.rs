@@ -89,7 +89,7 @@ impl App {
     pub fn warn_ignored(&self, name: &str) {
         let mut warned = self.warned.lock().expect("no holder panics");
         if warned.len() < MAX_WARNINGS && warned.insert(name.into()) {
-            tracing::warn!("requests have {name:?}, which has no effect here or in vLLM");
+            tracing::warn!("requests have {name:?}, which has no effect");
         }
     }
 }

@@ -26,7 +26,7 @@ pub struct ServerConfig {
     /// Return the sampling mask of every token request that has one, unless it declines
     #[arg(long)]
     pub return_sampling_mask: bool,
-    /// The most unfinished samples; past that, requests get 503
+    /// The most samples in unanswered requests; past that, requests get 503
     #[arg(long, value_name = "N", default_value_t = 131_072, value_parser = value_parser!(u32).range(1..=1 << 24))]
     pub max_queued_samples: u32,
     /// How long requests may go on after SIGTERM, before they are aborted

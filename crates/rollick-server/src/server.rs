@@ -57,7 +57,10 @@ impl Server {
     /// Serves until SIGTERM or Ctrl-C, then lets requests finish. A second signal aborts them.
     pub fn run(self, engine: Engine) -> io::Result<()> {
         let app = Arc::new(App::new(engine, self.config));
-        self.runtime.block_on(serve(self.listener, app))
+        let result = self.runtime.block_on(serve(self.listener, app));
+        // Dropping it would wait for bodies that are still being tokenized.
+        self.runtime.shutdown_background();
+        result
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -149,7 +150,9 @@ fn template_files(dir: &Path) -> Result<BTreeMap<String, TemplateSource>, TextEr
 }
 
 pub(crate) fn read_if_present(path: &Path) -> Result<Option<String>, TextError> {
-    match fs::read_to_string(path) {
+    let decode =
+        |file| io::read_to_string(DecodeReaderBytesBuilder::new().strip_bom(true).build(file));
+    match fs::File::open(path).and_then(decode) {
         Ok(text) => Ok(Some(text)),
         // A link to nothing is a damaged download, not an absent file.
         Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => Ok(None),

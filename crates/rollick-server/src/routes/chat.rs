@@ -19,7 +19,7 @@ use crate::wire::common::{Ending, Envelope, Identity, Usage};
 use crate::wire::conversation::Conversation;
 use crate::wire::fields::{Body, Fields};
 use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
-use crate::wire::sampling::{Sampling, top_count};
+use crate::wire::sampling::{Sampling, token_limit, top_count};
 
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it describes the body, whose parts are taken one by one")]
@@ -39,7 +39,7 @@ struct ChatFields {
     #[schema(value_type = Vec<Object>)]
     messages: Vec<Value>,
     /// Overrides `max_tokens`.
-    max_completion_tokens: Option<u32>,
+    max_completion_tokens: Option<u64>,
     logprobs: Option<bool>,
     top_logprobs: Option<i64>,
     /// `auto` or `none`.
@@ -150,7 +150,10 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
         return_tokens_as_token_ids,
     } = fields.take()?;
     let mut params = Sampling::take_openai(app, fields)?;
-    params.max_tokens = max_completion_tokens.or(params.max_tokens);
+    if max_completion_tokens == Some(0) {
+        return Err(ApiError::bad_request("max_completion_tokens", "must be at least 1"));
+    }
+    params.max_tokens = token_limit(max_completion_tokens).or(params.max_tokens);
     params.logprobs = match (logprobs, top_count(app, "top_logprobs", top_logprobs)?) {
         (Some(true), count) => count.or(Some(0)),
         (_, Some(1..)) => {
@@ -171,6 +174,10 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
             ));
         }
     };
+    if tools.into_iter().flatten().any(|tool| tool["function"]["strict"] == true) {
+        // Some SDKs set it on every tool, so a refusal would shut them out.
+        fields.ignore("tools.function.strict".into());
+    }
     let unreadable = || {
         let problem = "is not supported with this model's chat template, only with the Hermes and Qwen formats";
         ApiError::bad_request("tools", problem)

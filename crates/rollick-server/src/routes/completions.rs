@@ -1,11 +1,13 @@
 //! OpenAI's completions, with vLLM's extensions.
 
 use std::collections::{HashMap, HashSet};
+use std::iter::once;
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
 use rollick_core::{Request, Token};
+use rollick_text::{TextOptions, TextStream};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -15,7 +17,8 @@ use crate::job::{self, Dialect, Job, Piece};
 use crate::wire::common::{Ending, Envelope, Identity, Usage};
 use crate::wire::fields::{Body, Fields};
 use crate::wire::logprobs::{InOrder, PromptLogprobs, Spelling, ranked};
-use crate::wire::sampling::{Sampling, top_count};
+use crate::wire::prompts::{self, Prompts};
+use crate::wire::sampling::{Sampling, token_limit, top_count};
 
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it describes the body, whose parts are taken one by one")]
@@ -33,7 +36,7 @@ struct CompletionFields {
     prompt: Prompts,
     /// Absent is 16, and null is the rest of the context.
     #[serde(default = "sixteen")]
-    max_tokens: Option<u32>,
+    max_tokens: Option<u64>,
     /// How many of the likeliest tokens to list beside each sampled one. -1 is all.
     logprobs: Option<i64>,
     /// Puts the prompt before the text, and its logprobs before theirs.
@@ -44,17 +47,8 @@ struct CompletionFields {
     return_tokens_as_token_ids: Option<bool>,
 }
 
-fn sixteen() -> Option<u32> {
+fn sixteen() -> Option<u64> {
     Some(16)
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected text, token ids, or a list of either")]
-enum Prompts {
-    Text(String),
-    Ids(Vec<u32>),
-    Texts(Vec<String>),
-    IdLists(Vec<Vec<u32>>),
 }
 
 #[derive(Serialize, ToSchema)]
@@ -114,7 +108,8 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
         return_tokens_as_token_ids,
     } = fields.take()?;
     let mut params = Sampling::take_openai(app, fields)?;
-    (params.max_tokens, params.logprobs) = (max_tokens, top_count(app, "logprobs", logprobs)?);
+    (params.max_tokens, params.logprobs) =
+        (token_limit(max_tokens), top_count(app, "logprobs", logprobs)?);
     let (echo, returns_prompt_logprobs) = (echo == Some(true), params.prompt_logprobs.is_some());
     if echo && (params.logprobs.is_some() || max_tokens == Some(0)) {
         if envelope.streams() {
@@ -126,26 +121,8 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
         params.prompt_logprobs = params.prompt_logprobs.or(params.logprobs).or(Some(0));
     }
 
-    let (texts, mut prompts) = match prompt {
-        Prompts::Text(text) => (vec![text], Vec::new()),
-        Prompts::Texts(texts) => (texts, Vec::new()),
-        Prompts::Ids(ids) => (Vec::new(), vec![ids]),
-        Prompts::IdLists(lists) => (Vec::new(), lists),
-    };
-    // Before the parameters are copied for each prompt.
-    let count = texts.len() + prompts.len();
-    app.queue.check_size(count * params.n.max(1) as usize)?;
-    let listed = params.logit_bias.len() + params.allowed_token_ids.as_ref().map_or(0, Vec::len);
-    let stops = params.stop_token_ids.len() + params.stop.iter().map(String::len).sum::<usize>();
-    if count.saturating_mul(listed + stops) > 1 << 26 {
-        return Err(ApiError::bad_request(
-            "prompt",
-            "has too many prompts for such long lists of ids or stops",
-        ));
-    }
-    for text in &texts {
-        prompts.push(app.encode("prompt", text, add_special_tokens != Some(false))?);
-    }
+    let (texts, prompts) = prompt.encode(app, &params, add_special_tokens != Some(false))?;
+    prompts::check_reply_size(app, &prompts, &params, echo || envelope.returns_token_ids())?;
     let mut echoes = if echo { texts } else { Vec::new() };
     if echo
         && echoes.is_empty()
@@ -167,6 +144,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
         returns_prompt_logprobs,
         returns_token_ids: envelope.returns_token_ids(),
         echoes: echo.then_some(echoes),
+        skip_special_tokens: params.skip_special_tokens,
         offsets: HashMap::new(),
     };
     let requests = prompts.into_iter().map(|ids| Request::new(ids, params.clone())).collect();
@@ -181,22 +159,52 @@ struct Completions {
     returns_token_ids: bool,
     /// With `echo`, each prompt's text if it has one.
     echoes: Option<Vec<String>>,
-    /// The characters of each choice's tokens so far.
-    offsets: HashMap<usize, usize>,
+    skip_special_tokens: bool,
+    /// Of the choices that are being streamed.
+    offsets: HashMap<usize, Offsets>,
+}
+
+/// Finds where each token starts in a text, in characters.
+struct Offsets {
+    text: Option<TextStream>,
+    next: usize,
+}
+
+impl Offsets {
+    fn new(spelling: &Spelling, context: &[u32], skip_special_tokens: bool, next: usize) -> Self {
+        let options = Arc::new(TextOptions { skip_special_tokens, ..TextOptions::default() });
+        Self {
+            text: spelling
+                .tokenizer
+                .clone()
+                .map(|tokenizer| TextStream::new(tokenizer, context, options)),
+            next,
+        }
+    }
+
+    /// `echo` is what is left of a prompt as it was sent. It lacks the special tokens added since.
+    fn advance(&mut self, id: u32, echo: Option<&mut &str>) -> Result<usize, ApiError> {
+        let start = self.next;
+        let Some(text) = &mut self.text else { return Ok(start) };
+        text.push(id).map_err(|error| ApiError::text("logprobs", error))?;
+        let piece = text.take();
+        if echo.is_none_or(|echo| echo.strip_prefix(&piece).map(|rest| *echo = rest).is_some()) {
+            self.next += piece.chars().count();
+        }
+        Ok(start)
+    }
 }
 
 impl Completions {
     /// Lists a token. The first of a prompt has no logprob.
     fn list(
-        &mut self,
+        &self,
         logprobs: &mut CompletionLogprobs,
-        index: usize,
+        offset: usize,
         id: u32,
         token: Option<&Token>,
     ) -> Result<(), ApiError> {
-        let offset = self.offsets.entry(index).or_default();
-        logprobs.text_offset.push(*offset);
-        *offset += self.spelling.text(id)?.map_or(0, |text| text.chars().count());
+        logprobs.text_offset.push(offset);
         logprobs.tokens.push(self.spelling.name(id)?);
         // Of tokens with the same text, the map keeps the real one, or else the likeliest.
         let (mut top, mut names) = (Vec::new(), HashSet::new());
@@ -220,19 +228,28 @@ impl Dialect for Completions {
         let Piece { index, seed, prompt, prompt_logprobs, tokens, total_tokens, mut text, finish } =
             piece;
         let echoed = prompt.filter(|_| self.echoes.is_some());
-        if let Some(echo) =
-            echoed.and(self.echoes.as_ref()).and_then(|echoes| echoes.get(index / self.n))
-        {
-            text.insert_str(0, echo);
-        }
+        let echo = echoed.and(self.echoes.as_ref()).and_then(|echoes| echoes.get(index / self.n));
+        let mut echo = echo.map_or("", String::as_str);
+        text.insert_str(0, echo);
         let mut logprobs = self.logprobs.then(CompletionLogprobs::default);
         if let Some(logprobs) = &mut logprobs {
-            if let Some(prompt) = echoed {
-                self.list(logprobs, index, prompt[0], None)?;
+            let mut offsets = self.offsets.remove(&index).unwrap_or_else(|| {
+                Offsets::new(
+                    &self.spelling,
+                    prompt.unwrap_or_default(),
+                    self.skip_special_tokens,
+                    echo.chars().count(),
+                )
+            });
+            let mut in_echo = Offsets::new(&self.spelling, &[], false, 0);
+            let scores = once(None).chain(prompt_logprobs.unwrap_or_default().iter().map(Some));
+            for (&id, token) in echoed.unwrap_or_default().iter().zip(scores) {
+                self.list(logprobs, in_echo.advance(id, Some(&mut echo))?, id, token)?;
             }
-            for token in echoed.and(prompt_logprobs).unwrap_or_default().iter().chain(&tokens) {
-                self.list(logprobs, index, token.id, Some(token))?;
+            for token in &tokens {
+                self.list(logprobs, offsets.advance(token.id, None)?, token.id, Some(token))?;
             }
+            self.offsets.extend(finish.is_none().then_some((index, offsets)));
         }
         Ok(CompletionChoice {
             index,

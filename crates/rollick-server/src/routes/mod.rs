@@ -58,6 +58,7 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/load", get(status::load))
         .route("/openapi.json", get(async || Json(Document::openapi())))
         .fallback(refuse(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
         // The guard covers all that comes before it.
         .layer(from_fn_with_state(app.clone(), require_key))
         .route("/health", get(status::health))

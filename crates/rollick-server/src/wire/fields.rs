@@ -20,6 +20,10 @@ const MAX_BODY_BYTES: usize = 32 << 20;
 /// A body up to this size is read to its end before it is refused: a client that is cut off while it
 /// sends would never see the answer.
 pub(crate) const MAX_READ_BYTES: usize = 2 * MAX_BODY_BYTES;
+/// A parsed JSON value takes dozens of bytes, so fields that are trees are limited by their commas
+/// and brackets. No context holds that many.
+const MAX_TREE_MARKS: usize = 1 << 20;
+const TREES: [&str; 5] = ["messages", "tools", "chat_template_kwargs", "tool_choice", "stop"];
 /// How many ignored fields a reply names.
 const MAX_NAMED: usize = 16;
 const IGNORED_FIELDS: HeaderName = HeaderName::from_static("rollick-ignored-fields");
@@ -105,10 +109,23 @@ impl<'a> Fields<'a> {
 
     /// Takes the fields that `T` has.
     pub fn take<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
+        for (name, json) in
+            TREES.iter().filter_map(|&name| Some((name, self.left.get(name)?.get())))
+        {
+            if json.bytes().filter(|byte| b",[{".contains(byte)).count() > MAX_TREE_MARKS {
+                return Err(ApiError::bad_request(
+                    name,
+                    &format!("has over {MAX_TREE_MARKS} commas and brackets"),
+                ));
+            }
+        }
         let mut left = BTreeMap::new();
         let mut leave = |path: serde_ignored::Path| {
             if let serde_ignored::Path::Map { parent: serde_ignored::Path::Root, key } = path {
                 left.extend(self.left.get(&key).map(|&value| (key, value)));
+            } else {
+                // Its path has a `?` for each optional value on the way.
+                self.ignored.push(path.to_string().replace(".?", ""));
             }
         };
         let entries =

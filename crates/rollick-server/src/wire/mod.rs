@@ -4,4 +4,5 @@ pub(crate) mod common;
 pub(crate) mod conversation;
 pub(crate) mod fields;
 pub(crate) mod logprobs;
+pub(crate) mod prompts;
 pub(crate) mod sampling;

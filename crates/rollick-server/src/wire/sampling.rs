@@ -19,9 +19,9 @@ pub(crate) struct Sampling {
     /// Choice `i` uses `seed + i`. -1 is no seed.
     #[schema(value_type = Option<i64>)]
     seed: Option<Number>,
-    max_tokens: Option<u32>,
+    max_tokens: Option<u64>,
     min_tokens: Option<u32>,
-    temperature: Option<f32>,
+    temperature: Option<f64>,
     /// 0 and -1 are off.
     top_k: Option<i64>,
     top_p: Option<f32>,
@@ -80,9 +80,10 @@ impl Sampling {
         Ok(SamplingParams {
             n: n.unwrap_or(default.n),
             seed: seed.map(parse_seed).transpose()?.flatten(),
-            max_tokens,
+            max_tokens: token_limit(max_tokens),
             min_tokens: min_tokens.unwrap_or(default.min_tokens),
-            temperature: temperature.unwrap_or(default.temperature),
+            temperature: temperature
+                .map_or(default.temperature, |t| (t as f32).clamp(f32::MIN, f32::MAX)),
             top_k: match top_k.unwrap_or(0) {
                 ..-1 => return Err(ApiError::bad_request("top_k", "must be -1, 0 or positive")),
                 k => k.clamp(0, u32::MAX.into()) as u32,
@@ -105,6 +106,11 @@ impl Sampling {
             ..default
         })
     }
+}
+
+/// Any limit past the context means the same.
+pub(crate) fn token_limit(max_tokens: Option<u64>) -> Option<u32> {
+    max_tokens.map(|most| most.try_into().unwrap_or(u32::MAX))
 }
 
 /// A count of likeliest tokens, where -1 is all. The engine checks its limit.

@@ -165,3 +165,14 @@ fn token_ids_need_no_tokenizer() {
     let line = &parse(&workspace.generate("--max-tokens 2 --allowed-token-ids 9"))[0];
     assert_eq!((&line["token_ids"], &line["text"]), (&json!([9, 9]), &Value::Null));
 }
+
+#[test]
+fn a_byte_order_mark_in_a_models_files_changes_nothing() {
+    let workspace = Workspace::new();
+    let clean = workspace.generate("--seed 1 --max-tokens 3");
+    for name in ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"] {
+        let path = format!("model/{name}");
+        workspace.write(&path, format!("\u{feff}{}", workspace.read(&path)));
+    }
+    assert_eq!(workspace.generate("--seed 1 --max-tokens 3"), clean);
+}

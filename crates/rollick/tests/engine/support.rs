@@ -93,7 +93,7 @@ pub fn up_to(max_tokens: u32) -> SamplingParams {
 /// Says that the test did not run. It writes past the harness, which hides a passing test's output.
 pub fn skip(reason: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "SKIPPED {test}: {reason}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {test}: {reason}\n").as_bytes()).unwrap();
 }
 
 /// The statistics once nothing runs. A launch in flight may outlive the last answer.

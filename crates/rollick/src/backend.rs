@@ -10,9 +10,8 @@ use rollick_model::{ModelConfig, Weights};
 
 use crate::{Device, EngineConfig, LoadError};
 
-/// A device that is ready for a model. Public only for the benchmark.
-#[doc(hidden)]
-pub enum Backend {
+/// A device that is ready for a model.
+pub(crate) enum Backend {
     Cpu(Isa),
     Cuda(Cuda),
 }

@@ -15,12 +15,12 @@
 //! ```
 
 mod backend;
+#[doc(hidden)]
+pub mod cli;
 mod config;
 mod hub;
 mod load;
 
-#[doc(hidden)]
-pub use backend::Backend;
 pub use config::{Device, EngineConfig};
 pub use hub::model_dir;
 pub use load::{LoadError, load};

@@ -3,18 +3,18 @@
 mod workload;
 
 use std::num::NonZeroUsize;
-use std::process::ExitCode;
 use std::time::Instant;
 
+use crate::backend::Backend;
+use crate::{Engine, EngineConfig};
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
-use rollick::{Backend, Engine, EngineConfig};
 use rollick_core::Ceilings;
 use rollick_model::Model;
 use serde::Serialize;
 
 use self::workload::{Costs, Shape, Workload};
-use crate::console;
+use crate::cli::console;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,14 +52,14 @@ struct Row {
     share: f64,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<u8> {
     let workloads = if args.workload.is_empty() { &Workload::USUAL[..] } else { &args.workload };
-    let model = Model::open(&rollick::model_dir(&args.model)?)?;
+    let model = Model::open(&crate::model_dir(&args.model)?)?;
     let backend = Backend::open(args.engine.device, &model.config)?;
     let costs = Costs::new(model, backend.is_gpu())?;
     let before = backend.measure_ceilings(&args.engine)?;
 
-    let engine = rollick::load(&args.model, &args.engine)?;
+    let engine = crate::load(&args.model, &args.engine)?;
     let device = engine.info().device.clone();
     time(&engine, &[Shape { prompt: 8, n: 2, new: 4 }])?;
     let mut times = vec![Vec::new(); workloads.len()];
@@ -93,7 +93,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let text = if args.json { serde_json::to_string(&report)? } else { report.table() };
     console::print(&text)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(0)
 }
 
 /// Seconds from the first request to the last token.

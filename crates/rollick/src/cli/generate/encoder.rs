@@ -1,12 +1,12 @@
 //! Turns a prompt into tokens, and tells a row's faults from those of the flags or the model.
 
+use crate::{ChatOptions, Engine, Request, TextError, Tokenizer};
 use anyhow::{Context, Result, bail, ensure};
-use rollick::{ChatOptions, Engine, Request, TextError, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use super::row::Content;
-use crate::lines::json_problem;
-use crate::rollout::Params;
+use crate::cli::lines::json_problem;
+use crate::cli::rollout::Params;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Chat template")]

@@ -1,16 +1,15 @@
 //! `rollick replay`: samples each line of a rollout file again, and says where and why it differs.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
+use crate::{EngineConfig, EngineError, EngineInfo, Request, SamplingParams};
 use anyhow::{Context, Result, anyhow, ensure};
-use rollick::{EngineConfig, EngineError, EngineInfo, Request, SamplingParams};
 use serde::Serialize;
 
-use crate::console::{self, MAX_REPORTS, Progress, count};
-use crate::lines::{Line, Lines};
-use crate::rollout::{MAX_LINE_BYTES, Rollout, Sample};
-use crate::window::{self, Outcome};
+use crate::cli::console::{self, MAX_REPORTS, Progress, count};
+use crate::cli::lines::{Line, Lines};
+use crate::cli::rollout::{MAX_LINE_BYTES, Rollout, Sample};
+use crate::cli::window::{self, Outcome};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -30,7 +29,7 @@ pub struct Args {
     engine: EngineConfig,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<u8> {
     let lines = Lines::open(&args.rollouts, MAX_LINE_BYTES)?;
     let name = lines.name.clone();
     let place = |number: u64| format!("{name}, line {number}");
@@ -71,7 +70,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         MAX_REPORTS => format!("mismatch in {differing} of the first {replayed}; stopped there"),
         _ => format!("mismatch in {differing} of {replayed}"),
     })?;
-    Ok(ExitCode::from(u8::from(differing > 0)))
+    Ok(u8::from(differing > 0))
 }
 
 fn request(Rollout { origin, sample }: &Rollout) -> Request {

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::iter;
 
+use crate::{Engine, EngineConfig, EngineError, Pending, Request, RequestOutput};
 use anyhow::Result;
-use rollick::{Engine, EngineConfig, EngineError, Pending, Request, RequestOutput};
 
 /// Samples submitted ahead, in batches. Those behind a long one keep the batch full meanwhile.
 const BATCHES_AHEAD: usize = 8;
@@ -21,7 +21,7 @@ pub type Outcome = Result<RequestOutput, EngineError>;
 /// Starts an engine whose memory does not grow with the stream.
 pub fn load(model: &str, config: EngineConfig) -> Result<Engine> {
     let config = EngineConfig { idle_cache_tokens: Some(IDLE_CACHE_TOKENS), ..config };
-    Ok(rollick::load(model, &config)?)
+    Ok(crate::load(model, &config)?)
 }
 
 /// Each job's tag with its outcome. An error of `jobs` comes in its turn, after the jobs before it.

@@ -2,8 +2,8 @@
 
 use std::iter;
 
+use crate::{Completion, RequestOutput, Token};
 use anyhow::{Result, bail};
-use rollick::{Completion, RequestOutput, Token};
 use serde::{Deserialize, Serialize};
 
 use super::Params;
@@ -64,18 +64,18 @@ impl Sample {
                 .then(|| iter::once(Vec::new()).chain(prompt().map(top)).collect()),
             text: output.text(completion)?,
             finish_reason: match completion.finish_reason {
-                rollick::FinishReason::Stop => FinishReason::Stop,
-                rollick::FinishReason::Length => FinishReason::Length,
+                crate::FinishReason::Stop => FinishReason::Stop,
+                crate::FinishReason::Length => FinishReason::Length,
                 other => bail!("the engine ended the sample early ({other:?})"),
             },
             stop_reason: completion.stop_reason.clone().map(|reason| match reason {
-                rollick::StopReason::Token(id) => StopReason::Token(id),
-                rollick::StopReason::Text(text) => StopReason::Text(text),
+                crate::StopReason::Token(id) => StopReason::Token(id),
+                crate::StopReason::Text(text) => StopReason::Text(text),
             }),
         })
     }
 }
 
 fn top(token: &Token) -> Vec<Logprob> {
-    token.top.iter().map(|&rollick::Logprob { id, logprob }| Logprob { id, logprob }).collect()
+    token.top.iter().map(|&crate::Logprob { id, logprob }| Logprob { id, logprob }).collect()
 }

@@ -5,16 +5,16 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
 
+use crate::{Engine, EngineInfo, Request, SamplingParams, derive_seed};
 use anyhow::{Context, Result};
-use rollick::{Engine, EngineInfo, Request, SamplingParams, derive_seed};
 
 use super::input::{Input, Prompt};
 use super::output::Output;
 use super::{Args, resume, row, sampling};
-use crate::console::{self, Progress, count};
-use crate::lines::Lines;
-use crate::rollout::{Origin, Params, Rollout, Run, Sample, VERSION};
-use crate::window;
+use crate::cli::console::{self, Progress, count};
+use crate::cli::lines::Lines;
+use crate::cli::rollout::{Origin, Params, Rollout, Run, Sample, VERSION};
+use crate::cli::window;
 
 /// Everything that decides the bytes of the rollout file.
 pub struct Plan<'a> {

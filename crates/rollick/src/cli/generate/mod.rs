@@ -9,17 +9,16 @@ mod row;
 mod sampling;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Instant;
 
+use crate::{EngineConfig, FinishReason, Request};
 use anyhow::{Context, Result, bail, ensure};
-use rollick::{EngineConfig, FinishReason, Request};
 
 use self::encoder::{Encoder, TemplateFlags};
 use self::input::Shard;
 use self::row::Content;
 use self::sampling::SamplingFlags;
-use crate::console::{self, Progress, count};
+use crate::cli::console::{self, Progress, count};
 
 const EXAMPLES: &str = r#"Examples:
   Four answers to one question:
@@ -67,13 +66,13 @@ pub struct Args {
     engine: EngineConfig,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<u8> {
     match (&args.prompt, &args.input, &args.output) {
         (Some(prompt), ..) => print_samples(&args, prompt)?,
         (None, Some(input), Some(output)) => file_run::run(&args, input, output)?,
         _ => unreachable!("clap requires --prompt, or --input with --output"),
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(0)
 }
 
 fn print_samples(args: &Args, prompt: &str) -> Result<()> {
@@ -85,7 +84,7 @@ fn print_samples(args: &Args, prompt: &str) -> Result<()> {
         "--max-tokens must be at least 1, unless a file run scores prompts with --prompt-logprobs"
     );
     let params = args.sampling.params()?;
-    let engine = rollick::load(&args.model, &args.engine)?;
+    let engine = crate::load(&args.model, &args.engine)?;
     sampling::check(&params, &engine)?;
     let mut encoder = Encoder::new(&engine, &args.template);
     let token_ids =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rollick::SamplingParams;
+use crate::SamplingParams;
 use serde::{Deserialize, Serialize};
 
 /// Each field is named as its flag is.
@@ -61,8 +61,8 @@ impl Params {
             logprobs: self.logprobs,
             prompt_logprobs: self.prompt_logprobs,
             logprobs_mode: match self.logprobs_mode {
-                LogprobsMode::Raw => rollick::LogprobsMode::Raw,
-                LogprobsMode::Processed => rollick::LogprobsMode::Processed,
+                LogprobsMode::Raw => crate::LogprobsMode::Raw,
+                LogprobsMode::Processed => crate::LogprobsMode::Processed,
             },
             return_sampling_mask: self.return_sampling_mask,
             skip_special_tokens: true,

@@ -1,6 +1,6 @@
 //! The benchmark's workloads, and the least time that each can take.
 
-use rollick::{Request, SamplingParams};
+use crate::{Request, SamplingParams};
 use rollick_core::Ceilings;
 use rollick_model::{Linear, Model, ModelConfig, ModelError};
 

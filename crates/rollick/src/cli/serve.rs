@@ -1,9 +1,7 @@
 //! `rollick serve`
 
-use std::process::ExitCode;
-
+use crate::EngineConfig;
 use anyhow::Context;
-use rollick::EngineConfig;
 use rollick_server::{Server, ServerConfig};
 
 #[derive(clap::Args)]
@@ -16,10 +14,10 @@ pub struct Args {
     engine: EngineConfig,
 }
 
-pub fn run(Args { model, server, engine }: Args) -> anyhow::Result<ExitCode> {
+pub fn run(Args { model, server, engine }: Args) -> anyhow::Result<u8> {
     let address = format!("{}:{}", server.host, server.port);
     // Before the model, so that a port in use is reported at once.
     let server = Server::bind(server).with_context(|| format!("cannot listen on {address}"))?;
-    server.run(rollick::load(&model, &engine)?)?;
-    Ok(ExitCode::SUCCESS)
+    server.run(crate::load(&model, &engine)?)?;
+    Ok(0)
 }

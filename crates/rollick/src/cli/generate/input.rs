@@ -7,18 +7,18 @@ use std::fs::File;
 use std::io::{BufReader, BufWriter, Seek, Write};
 use std::str::FromStr;
 
+use crate::Engine;
 use anyhow::{Context, Result, bail, ensure};
 use blake3::Hasher;
-use rollick::Engine;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Args;
 use super::encoder::{self, Encoder};
 use super::row::{self, Row};
-use crate::console::{MAX_REPORTS, Progress, count};
-use crate::lines::{Line, Lines};
-use crate::rollout::{Digests, Params};
+use crate::cli::console::{MAX_REPORTS, Progress, count};
+use crate::cli::lines::{Line, Lines};
+use crate::cli::rollout::{Digests, Params};
 
 const SPOOL_FAILED: &str = "cannot keep the prompts in a temporary file beside --output";
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::rollout::MAX_LINE_BYTES;
+use crate::cli::rollout::MAX_LINE_BYTES;
 
 pub struct Output {
     pub path: PathBuf,

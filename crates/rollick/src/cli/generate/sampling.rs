@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use crate::{Engine, Limits, Request, RequestError, SamplingParams};
 use anyhow::{Result, anyhow, ensure};
-use rollick::{Engine, Limits, Request, RequestError, SamplingParams};
 
-use crate::rollout::{LogprobsMode, Params};
+use crate::cli::rollout::{LogprobsMode, Params};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling")]
@@ -134,7 +134,7 @@ pub fn check(params: &Params, engine: &Engine) -> Result<()> {
 }
 
 pub fn draw_seed() -> u64 {
-    let seed = rollick::random_seed();
+    let seed = crate::random_seed();
     tracing::info!("drew a seed; --seed {seed} gives these samples again");
     seed
 }

@@ -1,4 +1,4 @@
-//! The `rollick` command.
+//! The `rollick` command. It is in the library so that the Python package can run it too.
 
 mod bench;
 mod console;
@@ -9,8 +9,8 @@ mod rollout;
 mod serve;
 mod window;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use clap::Parser;
 use tracing::Level;
@@ -39,8 +39,9 @@ enum Command {
     Serve(serve::Args),
 }
 
-fn main() -> ExitCode {
-    let command = Command::parse();
+/// Runs a command line, whose first word is the program, and returns the exit status.
+pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let command = Command::parse_from(args);
     log_to_stderr();
     let outcome = match command {
         Command::Generate(args) => generate::run(*args),
@@ -52,14 +53,13 @@ fn main() -> ExitCode {
         // `eprintln!` would panic on a closed pipe.
         _ = writeln!(io::stderr(), "error: {}", format!("{error:#}").replace('\n', " "));
         // As for clap's errors. Status 1 is a replay that differs.
-        ExitCode::from(2)
+        2
     })
 }
 
 fn log_to_stderr() {
     let plain = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
-        .with_ansi(false)
         .with_ansi(false)
         .without_time()
         .with_target(false)

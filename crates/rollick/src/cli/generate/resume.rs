@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::file_run::Plan;
 use super::output::Output;
 use super::sampling::flag;
-use crate::rollout::{self, Origin, Params, Rollout};
+use crate::cli::rollout::{self, Origin, Params, Rollout};
 
 /// What a resumed run takes from its file. A first line that was cut may not say.
 #[derive(Default)]

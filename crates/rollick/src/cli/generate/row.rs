@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
-use crate::lines::json_problem;
+use crate::cli::lines::json_problem;
 
 pub const MAX_LINE_BYTES: usize = 16 << 20;
 

@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 
 pub use self::params::{LogprobsMode, Params};
 pub use self::sample::Sample;
-use crate::lines::json_problem;
+use crate::cli::lines::json_problem;
 
 pub const VERSION: u32 = 1;
 
@@ -170,7 +170,7 @@ mod tests {
         let params = origin.params.with_seed(origin.seed);
         assert_eq!((params.temperature, params.top_k, params.top_p), (0.7, 3, 0.9));
         assert_eq!(params.logit_bias, [(28, 0.5)].into());
-        assert_eq!(params.logprobs_mode, rollick::LogprobsMode::Processed);
+        assert_eq!(params.logprobs_mode, crate::LogprobsMode::Processed);
         assert_eq!(sample.prompt_logprobs.unwrap()[..2], [None, Some(-3.0523643)]);
         assert_eq!(sample.sampling_mask.unwrap(), [[216], [36], [28]]);
         assert_eq!(sample.stop_reason, Some(StopReason::Text(",".into())));

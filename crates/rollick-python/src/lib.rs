@@ -1,0 +1,1 @@
+//! The module `rollick._native`.

@@ -35,3 +35,9 @@ $(VENV)/installed: tests/requirements.txt
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirement $<
 	touch $@
+
+# Rollick against other CPU engines. `make bench BENCH_FLAGS=--help` lists the options.
+.PHONY: bench
+bench: $(VENV)/installed
+	cargo build --locked --release
+	$(BIN)/python bench/compare_peers.py $(BENCH_FLAGS)

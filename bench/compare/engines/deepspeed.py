@@ -1,0 +1,43 @@
+"""DeepSpeed's rollout with continuous batching. It returns no logprobs."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from bundle.peers import SAMPLING, TOKENIZER
+from deepspeed.runtime.rollout import HybridEngineRollout, RolloutRequest, SamplingConfig
+from deepspeed.runtime.rollout.hybrid_engine_rollout import HybridEngineRolloutConfig
+from transformers import AutoModelForCausalLM
+
+from ..workloads import Request
+from . import Generate, Setup
+
+
+def generate_alike(model: Any, requests: list[Request]) -> list[list[int]]:
+    """The requests differ only in their prompts' ids."""
+    prompt, n, new_tokens = requests[0]
+    config = HybridEngineRolloutConfig(continuous_cache_capacity=len(prompt) + new_tokens)
+    # This path uses nothing of a training engine but its model, and refuses n > 1.
+    rollout = HybridEngineRollout(SimpleNamespace(module=model), TOKENIZER, config)
+    prompts = torch.tensor([request.prompt for request in requests]).repeat_interleave(n, dim=0)
+    sampling = SamplingConfig(new_tokens, continuous_batch_size=len(prompts), **SAMPLING)
+    batch = rollout.generate(RolloutRequest(prompts, torch.ones_like(prompts)), sampling)
+    return list(batch.attention_mask[:, len(prompt) :].sum(dim=1).view(-1, n).tolist())
+
+
+@contextlib.contextmanager
+def start(setup: Setup, workload: list[Request]) -> Iterator[Generate]:
+    torch.set_num_threads(setup.threads)
+    model: Any = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32)
+    model.eval()
+    model.generation_config.eos_token_id = model.config.eos_token_id = None
+
+    def generate(requests: list[Request]) -> list[list[int]]:
+        # A call takes one length.
+        calls = itertools.groupby(requests, lambda request: request.new_tokens)
+        return [made for _, alike in calls for made in generate_alike(model, list(alike))]
+
+    yield generate

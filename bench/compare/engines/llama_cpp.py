@@ -1,0 +1,84 @@
+"""llama.cpp's server, through HTTP on loopback."""
+
+import contextlib
+import functools
+import json
+import re
+import subprocess
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ..workloads import TEMPERATURE, TOP_P, WARM_UP, Request
+from . import Generate, Setup
+
+SLOT_TOKENS = 1280
+# A proxy from the environment must not get between us and the server.
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def command(setup: Setup, workload: list[Request]) -> list[str]:
+    rows = sum(request.n for request in workload)
+    slots = max(rows, *(group.rows for group in WARM_UP))
+    return [
+        *[setup.server, "--model", setup.model, "--host", "127.0.0.1", "--port", "0"],
+        *["--threads", str(setup.threads), "--threads-http", str(slots + 6)],
+        *["--parallel", str(slots), "--ctx-size", str(slots * SLOT_TOKENS)],
+        *["--flash-attn", "on", "--cache-ram", "0"],
+        # One cache for all slots is faster for many rows, and slower for one.
+        "--kv-unified" if rows > 1 else "--no-kv-unified",
+    ]
+
+
+def wait_until_ready(server: subprocess.Popen[bytes], log: Path) -> str:
+    while server.poll() is None:
+        if address := re.search(r"listening on (http://\S+)\s", log.read_text(errors="replace")):
+            # It answers 503 while it loads.
+            with contextlib.suppress(urllib.error.HTTPError), HTTP.open(f"{address[1]}/health"):
+                return address[1]
+        time.sleep(0.1)
+    last_words = " ".join(log.read_text(errors="replace").splitlines()[-3:])
+    raise RuntimeError(f"llama-server ended with status {server.returncode}: {last_words}")
+
+
+def complete(url: str, request: Request) -> list[int]:
+    body = {
+        "prompt": request.prompt,
+        "n_cmpl": request.n,
+        "n_predict": request.new_tokens,
+        # The default chain has top-k and min-p as well.
+        "samplers": ["top_p", "temperature"],
+        "temperature": TEMPERATURE,
+        "top_p": TOP_P,
+        "ignore_eos": True,
+        # The least that gives the sampled token's logprob.
+        "n_probs": 1,
+        "return_tokens": True,
+    }
+    headers = {"Content-Type": "application/json"}
+    post = urllib.request.Request(f"{url}/completion", json.dumps(body).encode(), headers)
+    try:
+        with HTTP.open(post) as response:
+            reply: Any = json.load(response)
+    except urllib.error.HTTPError as error:
+        raise RuntimeError(f"{error}: {error.read().decode(errors='replace')}") from error
+    return [len(sample["tokens"]) for sample in (reply if request.n > 1 else [reply])]
+
+
+@contextlib.contextmanager
+def start(setup: Setup, workload: list[Request]) -> Iterator[Generate]:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        ThreadPoolExecutor(len(workload)) as clients,
+        subprocess.Popen(command(setup, workload), stdout=log, stderr=log) as server,
+    ):
+        try:
+            post = functools.partial(complete, wait_until_ready(server, Path(log.name)))
+            yield lambda requests: list(clients.map(post, requests))
+        finally:
+            server.kill()

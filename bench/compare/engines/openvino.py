@@ -1,0 +1,59 @@
+"""OpenVINO GenAI's continuous batching."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import openvino
+import openvino_genai as genai
+
+from ..workloads import TEMPERATURE, TOP_P, Request
+from . import Generate, Setup
+
+BLOCK_TOKENS, SPARE_BLOCKS = 32, 16
+
+
+def sampling(request: Request) -> Any:
+    # Top-k and min-p are off by default.
+    return genai.GenerationConfig(
+        do_sample=True,
+        temperature=TEMPERATURE,
+        top_p=TOP_P,
+        ignore_eos=True,
+        logprobs=1,
+        max_new_tokens=request.new_tokens,
+        num_return_sequences=request.n,
+    )
+
+
+@contextlib.contextmanager
+def start(setup: Setup, workload: list[Request]) -> Iterator[Generate]:
+    scheduler = genai.SchedulerConfig()
+    # Room for every sample, so that the cache neither grows nor preempts while it is timed.
+    scheduler.num_kv_blocks = SPARE_BLOCKS + sum(
+        n * math.ceil((len(prompt) + new_tokens) / BLOCK_TOKENS)
+        for prompt, n, new_tokens in workload
+    )
+    properties = {
+        "INFERENCE_NUM_THREADS": setup.threads,
+        # By default it quantizes both the cache and the activations.
+        "KV_CACHE_PRECISION": "f16",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    }
+    pipeline = genai.ContinuousBatchingPipeline(setup.model, scheduler, "CPU", properties)
+    ids = itertools.count()
+
+    def submit(request: Request) -> Any:
+        prompt = openvino.Tensor(numpy.array([request.prompt], dtype=numpy.int64))
+        return pipeline.add_request(next(ids), prompt, sampling(request))
+
+    def generate(requests: list[Request]) -> list[list[int]]:
+        handles = [submit(request) for request in requests]
+        while pipeline.has_non_finished_requests():
+            pipeline.step()
+        return [[len(sample.generated_ids) for sample in handle.read_all()] for handle in handles]
+
+    yield generate

@@ -1,0 +1,154 @@
+"""Installs other CPU engines, and times them and Rollick in turns.
+
+The exit status is 1 if an engine failed. A missed target shows only in the table.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from compare import machine, models, report, turns
+from compare.cache import Cache
+from compare.engines import Setup
+from compare.peers import PEERS
+from compare.process import Command, Failure
+from compare.results import ROLLICK, Results
+from compare.workloads import TARGETS
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = text.split(",")
+        if unknown := [name for name in names if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return [name for name in choices if name in names]
+
+    return parse
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--model",
+        default=models.DEFAULT,
+        help=f"a folder, a name on the Hugging Face Hub, or {models.RANDOM} for random weights in"
+        " the shape of SmolLM2-1.7B (default: %(default)s)",
+    )
+    for option, choices in (("--workloads", TARGETS), ("--peers", PEERS)):
+        add(option, type=some_of(choices), default=",".join(choices), help="(default: %(default)s)")
+    add("--rounds", type=positive, default=3, help="(default: %(default)s)")
+    add(
+        "--threads",
+        type=positive,
+        default=machine.physical_cores(),
+        help="for every engine (default: one for each physical core)",
+    )
+    add(
+        "--binary",
+        type=Path,
+        default=ROOT / "target" / "release" / "rollick",
+        help="Rollick's program (default: the release build)",
+    )
+    add(
+        "--cache",
+        type=Path,
+        default=ROOT / ".bench",
+        metavar="DIR",
+        help="for the peers, the converted models and the logs (default: .bench)",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="for results.md, results.json and results.svg (default: results/MODEL in the cache)",
+    )
+    add("--prepare", action="store_true", help="install and convert, but time nothing")
+    add(
+        "--smoke",
+        action="store_true",
+        help="check that every engine works: one round, with tiny workloads for the peers and only"
+        f" {' and '.join(turns.ROLLICK_SMOKE)} for Rollick",
+    )
+    args = parser.parse_args()
+    if not (args.prepare or args.binary.is_file() and os.access(args.binary, os.X_OK)):
+        parser.error(f"{args.binary} is not a program; run `cargo build --release`")
+    return args
+
+
+def install(
+    args: argparse.Namespace, cache: Cache, model: models.Model
+) -> tuple[dict[str, turns.Turn], bool]:
+    """Each peer's turn, and whether all of them were installed."""
+    ready, complete = {}, True
+    for name in args.peers:
+        peer = PEERS[name]
+        try:
+            python, converted, server = peer.install(cache, model)
+        except Failure as failure:
+            print(f"{peer.title} was not set up: {failure}", file=sys.stderr)
+            ready[peer.title], complete = turns.failed_turn(f"not set up: {failure}"), False
+            continue
+        module = f"compare.engines.{name}"
+        setup = Setup(module, str(converted), model.vocab_size, args.threads, str(server or ""))
+        ready[peer.title] = turns.peer_turn(python, setup, args.smoke)
+    return ready, complete
+
+
+def main() -> int:
+    args = arguments()
+    # Leave by an exception, so that the children end.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    cache = Cache(args.cache)
+    model = models.find(args.model, cache)
+    peers, complete = install(args, cache, model)
+    tools = cache.programs("tools")
+    if args.prepare:
+        return int(not complete)
+
+    out = args.out or cache.root / "results" / (model.key + "-smoke" * args.smoke)
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "results.svg").unlink(missing_ok=True)
+    versions = {PEERS[name].title: PEERS[name].version for name in args.peers}
+    where = f"{args.threads} thread{'s' * (args.threads > 1)} of {machine.processor()}"
+    results = Results(args.model, where, args.workloads, versions, args.smoke)
+    rollick = turns.rollick_turn(args.binary.resolve(), model.folder, args.threads, args.smoke)
+    # Installing leaves gigabytes to write, which would disturb the first turns.
+    os.sync()
+    for number in range(1, 2 if args.smoke else args.rounds + 1):
+        turns.play_round(number, {ROLLICK: rollick, **peers}, results, cache.root / "logs")
+        # After each round, so that an interrupted run keeps its earlier ones.
+        (out / "results.json").write_text(report.as_json(results))
+        (out / "results.md").write_text(report.markdown(results))
+    print(report.markdown(results), flush=True)
+    chart: Command = [
+        tools / "python",
+        "-m",
+        "compare.chart",
+        out / "results.json",
+        out / "results.svg",
+    ]
+    cache.run("chart", chart)
+    print(f"wrote results.md, results.json and results.svg in {out}", file=sys.stderr)
+    return int(any(run.failure for run in results.runs))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (Failure, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -18,6 +18,8 @@ ENVIRONMENT = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
+    # Without bytecode, each import of torch and transformers takes 20 s.
+    "PYTHONDONTWRITEBYTECODE": "",
     "CUDA_VISIBLE_DEVICES": "",
     "DS_ACCELERATOR": "cpu",
     "DS_BUILD_OPS": "0",

@@ -4,17 +4,27 @@ BIN := $(VENV)/bin
 # One set of flags for every build, so that each reuses the last one's dependencies.
 CARGO_FLAGS := --locked --workspace --features rollick/cuda-emulator
 
-.PHONY: test lint format gpu-bundle
+.PHONY: test develop package lint format gpu-bundle
 
 # The tests compile the kernels with the NVRTC from PyPI. `auto` must mean the CPU in them.
 test: export LD_LIBRARY_PATH = $(shell echo $(CURDIR)/$(VENV)/lib/python*/site-packages/nvidia/cu13/lib)
 test: export ROLLICK_REQUIRE_NVRTC = 1
 test: export CUDA_VISIBLE_DEVICES =
-test: lint
+test: lint develop
 	cargo test $(CARGO_FLAGS)
 	ROLLICK_TEST_DEVICE=cuda-emulator cargo test $(CARGO_FLAGS) --test engine
 	ROLLICK_TEST_DEVICE=cuda-emulator:reverse cargo test $(CARGO_FLAGS) --test engine
 	$(BIN)/pytest
+
+# Makes `import rollick` in the venv find this tree and its debug build. With --all-targets, the
+# build shares every dependency with `cargo test`.
+develop: $(VENV)/installed
+	cargo build $(CARGO_FLAGS) --all-targets
+	ln -sf $(abspath $(or $(CARGO_TARGET_DIR),target))/debug/librollick_native.so python/rollick/_native.abi3.so
+	echo $(CURDIR)/python > $$(echo $(VENV)/lib/python*/site-packages)/rollick.pth
+
+package: $(VENV)/installed
+	$(BIN)/maturin build --release --out dist
 
 lint: $(VENV)/installed
 	cargo fmt --all --check

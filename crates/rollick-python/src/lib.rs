@@ -1,1 +1,46 @@
-//! The module `rollick._native`.
+//! The module `rollick._native`, which python/rollick wraps.
+//!
+//! No thread that Rust starts ever calls into Python. Results and log records wait until a Python
+//! thread takes them, so nothing can deadlock on the GIL or outlive the interpreter.
+
+mod batch;
+mod engine;
+mod error;
+mod fork;
+mod log;
+mod output;
+mod request;
+mod settings;
+mod wait;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{batch::Batch, engine::Engine, error::EngineError, log::take_log};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The seed of item `index` of a run, unrelated to those of its other items.
+    #[pyfunction]
+    fn derive_seed(run_seed: u64, index: u64) -> u64 {
+        rollick::derive_seed(run_seed, index)
+    }
+
+    /// A fresh seed, under 2^53.
+    #[pyfunction]
+    fn random_seed() -> u64 {
+        rollick::random_seed()
+    }
+
+    #[pyfunction]
+    fn run_command(py: Python<'_>, args: Vec<OsString>) -> u8 {
+        py.detach(|| rollick::cli::run(args))
+    }
+}

@@ -1,0 +1,39 @@
+//! Rust's errors as Python's exceptions.
+
+use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use rollick::LoadError;
+
+use crate::settings::in_python_terms;
+
+pyo3::create_exception!(
+    rollick,
+    EngineError,
+    PyRuntimeError,
+    "The engine could not do what was asked, though the input was valid."
+);
+
+pub fn from_engine(error: rollick::EngineError) -> PyErr {
+    match error {
+        rollick::EngineError::Request(_) => PyValueError::new_err(error.to_string()),
+        _ => EngineError::new_err(error.to_string()),
+    }
+}
+
+pub fn from_load(error: LoadError) -> PyErr {
+    match error {
+        LoadError::Device(problem) => EngineError::new_err(in_python_terms(&problem)),
+        LoadError::Config(problem) => PyValueError::new_err(in_python_terms(&problem)),
+        _ => PyValueError::new_err(error.to_string()),
+    }
+}
+
+/// Says which value failed to convert. An integer out of range becomes a `ValueError`.
+pub fn naming(py: Python<'_>, what: &str, error: PyErr) -> PyErr {
+    let message = format!("{what}: {}", error.value(py));
+    if error.is_instance_of::<PyTypeError>(py) {
+        PyTypeError::new_err(message)
+    } else {
+        PyValueError::new_err(message)
+    }
+}

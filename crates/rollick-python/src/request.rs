@@ -1,0 +1,54 @@
+//! Python's prompts and parameters as Rust's. What is nested comes as JSON.
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use rollick::{Engine, Request, SamplingParams, Tokenizer};
+use serde::de::DeserializeOwned;
+
+use crate::error::naming;
+
+/// Checks every request, so that none runs unless all can.
+pub fn requests(
+    engine: &Engine,
+    prompts: &[(Bound<'_, PyAny>, String)],
+    priority: i64,
+    cache_salt: Option<&str>,
+) -> PyResult<Vec<Request>> {
+    let convert = |(token_ids, params): &(Bound<'_, PyAny>, String)| {
+        let request = Request {
+            token_ids: token_ids.extract().map_err(|e| naming(token_ids.py(), "token_ids", e))?,
+            params: parse::<SamplingParams>(params)?,
+            priority,
+            cache_salt: cache_salt.map(str::to_owned),
+        };
+        engine.check(request.clone()).map_err(value_error)?;
+        Ok(request)
+    };
+    let named = prompts.iter().enumerate().map(|(index, prompt)| {
+        convert(prompt).map_err(|error| naming(prompt.0.py(), &format!("prompt {index}"), error))
+    });
+    named.collect()
+}
+
+pub fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
+    let mut reader = serde_json::Deserializer::from_str(json);
+    serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        // The caller never saw the JSON, so a position in it would not help.
+        let message = error.to_string();
+        let message = message.rsplit_once(" at line ").map_or(&*message, |(start, _)| start);
+        if message.contains("invalid type") {
+            PyTypeError::new_err(message.to_owned())
+        } else {
+            value_error(message)
+        }
+    })
+}
+
+pub fn tokenizer(engine: &Engine) -> PyResult<&Tokenizer> {
+    let tokenizer = engine.tokenizer().map(|tokenizer| &**tokenizer);
+    tokenizer.ok_or_else(|| value_error("the engine has no tokenizer, so it takes only token ids"))
+}
+
+pub fn value_error(problem: impl ToString) -> PyErr {
+    PyValueError::new_err(problem.to_string())
+}

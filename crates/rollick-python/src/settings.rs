@@ -1,0 +1,45 @@
+//! Keyword arguments as an [`EngineConfig`].
+
+use std::num::NonZeroUsize;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use rollick::EngineConfig;
+
+use crate::error::naming;
+
+pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
+    let count = |name| match read::<Option<i64>>(settings, name)? {
+        None => Ok(None),
+        Some(value) => (usize::try_from(value).ok().and_then(NonZeroUsize::new).map(Some))
+            .ok_or_else(|| PyValueError::new_err(format!("{name} must be positive, got {value}"))),
+    };
+    #[allow(clippy::needless_update)]
+    Ok(EngineConfig {
+        device: read::<String>(settings, "device")?.parse().map_err(PyValueError::new_err)?,
+        threads: count("threads")?,
+        max_num_seqs: count("max_num_seqs")?,
+        max_num_batched_tokens: count("max_num_batched_tokens")?,
+        max_model_len: count("max_model_len")?,
+        kv_cache_tokens: count("kv_cache_tokens")?,
+        gpu_memory_utilization: read(settings, "gpu_memory_utilization")?,
+        decode_steps: count("decode_steps")?,
+        no_graphs: read(settings, "no_graphs")?,
+        idle_cache_tokens: read(settings, "idle_cache_tokens")?,
+        ..EngineConfig::default()
+    })
+}
+
+fn read<'py, T: FromPyObjectOwned<'py>>(settings: &Bound<'py, PyAny>, name: &str) -> PyResult<T> {
+    let value = settings.get_item(name)?;
+    value.extract::<T>().map_err(|error| naming(settings.py(), name, error.into()))
+}
+
+/// Spells the flags in a message as keyword arguments.
+pub fn in_python_terms(message: &str) -> String {
+    let respell = |word: &str| match word.strip_prefix("--") {
+        Some(flag) => flag.replace('-', "_"),
+        None => word.to_owned(),
+    };
+    message.split(' ').map(respell).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,24 @@
+"""A rollout engine for reinforcement learning on language models."""
+
+from ._engine import Engine
+from ._native import VERSION, EngineError, derive_seed, random_seed
+from ._outputs import Completion, EngineInfo, RequestOutput, Score, Stats, WeightSpan
+from ._params import SamplingParams
+from ._prompts import Prompt
+
+__version__ = VERSION
+
+__all__ = [
+    "Completion",
+    "Engine",
+    "EngineError",
+    "EngineInfo",
+    "Prompt",
+    "RequestOutput",
+    "SamplingParams",
+    "Score",
+    "Stats",
+    "WeightSpan",
+    "derive_seed",
+    "random_seed",
+]

@@ -1,0 +1,99 @@
+"""What an engine returns: plain values that pickle and compare."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class WeightSpan:
+    """The weights labelled `version` made `token_ids[start:end]`."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sample. The token that stopped it is in `token_ids`, and not in `text`."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    text: str | None
+    """None if the engine has no tokenizer."""
+    finish_reason: Literal["stop", "length", "abort"]
+    stop_reason: int | str | None
+    """The id or string that stopped the sample, unless it was the model's first EOS id."""
+    seed: int
+    """With this seed and `n=1`, the same request gives this sample again."""
+    top_logprobs: list[dict[int, float]] | None
+    """With `logprobs` above 0, the likeliest ids at each position, best first."""
+    sampling_mask: list[list[int]] | None
+    """With `return_sampling_mask`, the ids that each token was drawn among."""
+    weight_versions: list[WeightSpan]
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    """The group of samples of one prompt."""
+
+    index: int
+    """The prompt's place in the call."""
+    prompt_token_ids: list[int]
+    completions: list[Completion]
+    prompt_logprobs: list[float] | None
+    """With `prompt_logprobs`, those of the prompt's tokens from the second on."""
+    prompt_top_logprobs: list[dict[int, float]] | None
+    cached_tokens: int = field(compare=False)
+    """Prompt tokens found in the prefix cache. It depends on earlier work, so `==` skips it."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """`logprobs[i]` and `top_logprobs[i]` are for the position of `token_ids[i + 1]`."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]] | None
+    """With `top_k` above 0, the likeliest ids, best first."""
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What an engine runs, and within which limits."""
+
+    model: str
+    device: str
+    numerics: str
+    """Names the arithmetic. With the same fingerprint and numerics, replay is exact."""
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: list[int]
+    max_num_seqs: int
+    kv_cache_tokens: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Three gauges as of the last step, then counters since the start."""
+
+    running: int
+    waiting: int
+    kv_blocks_held: int
+    kv_blocks_touched: int
+    graph_steps: int
+    eager_steps: int
+    computed_tokens: int
+    prompt_tokens: int
+    generated_tokens: int
+    preemptions: int
+    prefix_cache_queries: int
+    prefix_cache_hits: int
+
+
+def request_output(fields: dict[str, Any]) -> RequestOutput:
+    """From what the native module gives."""
+    for completion in fields["completions"]:
+        completion["weight_versions"] = [WeightSpan(*s) for s in completion["weight_versions"]]
+    fields["completions"] = [Completion(**completion) for completion in fields["completions"]]
+    return RequestOutput(**fields)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{BlockId, Noise, Selection, Token};
+use crate::{BlockId, KvStore, Noise, Selection, Token};
 
 /// The place, below `max_num_seqs`, where an executor keeps a running sample's selector state.
 pub type Slot = usize;
@@ -23,6 +23,9 @@ pub trait Executor {
 
     /// Waits for the oldest uncollected plan.
     fn collect(&mut self) -> Result<StepOutput, ExecutorError>;
+
+    /// Serves until the executor sleeps or is dropped.
+    fn kv_store(&self) -> Arc<dyn KvStore>;
 }
 
 /// A failure after which an executor cannot go on.

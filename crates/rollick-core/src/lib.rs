@@ -1,6 +1,7 @@
 //! Requests, scheduling and KV block accounting. Nothing here knows tensors, threads or IO.
 
 mod executor;
+mod kv;
 mod noise;
 mod output;
 mod params;
@@ -13,9 +14,10 @@ pub use executor::{
     BlockCopy, Capacity, Ceilings, Chunk, Executor, ExecutorError, NonFinite, Pick, Score, Slot,
     SlotInit, StepOutput, StepPlan,
 };
+pub use kv::{KvLayout, KvStore};
 pub use noise::{MAX_SAFE_SEED, Noise, derive_seed};
 pub use output::{Finish, FinishReason, Logprob, StopReason, Token};
 pub use params::{LogprobsMode, SamplingParams};
 pub use pool::{BLOCK_SIZE, BlockId};
 pub use request::{Limits, Request, RequestError, Selection, ValidRequest};
-pub use scheduler::{RequestId, SampleId, Scheduler, SchedulerConfig, Sink, Stats};
+pub use scheduler::{Hold, RequestId, SampleId, Scheduler, SchedulerConfig, Sink, Stats};

@@ -20,6 +20,10 @@ pub(crate) struct Sequence {
     pub unscored: Range<usize>,
     /// Prompt tokens that came from the cache at first admission.
     pub cached: Option<usize>,
+    /// Those of them that came from another engine.
+    pub imported: usize,
+    /// Some of its KV is from earlier weights, so no other sample may have it.
+    pub stale: bool,
     pub slot: Slot,
     pub blocks: Vec<BlockId>,
     /// Its finish is reported. It stays only while steps in flight use its blocks.
@@ -46,6 +50,8 @@ impl Sequence {
             unknown: 0,
             unscored: 0..if scores { request.prompt.len() - 1 } else { 0 },
             cached: None,
+            imported: 0,
+            stale: false,
             slot: 0,
             blocks: Vec::new(),
             ended: false,
@@ -96,7 +102,7 @@ impl Sequence {
     /// Gives back its blocks, last first so that the cache evicts a chain from its end.
     pub fn release(&mut self, pool: &mut BlockPool) {
         self.blocks.drain(..).rev().for_each(|id| pool.release(id));
-        (self.computed, self.planned, self.published) = (0, 0, 0);
+        (self.computed, self.planned, self.published, self.stale) = (0, 0, 0, false);
     }
 
     /// The longest cached prefix that leaves every row whose logits are needed.
@@ -112,6 +118,9 @@ impl Sequence {
 
     /// Offers the cache each full block whose KV is planned and whose tokens are known.
     pub fn publish_blocks(&mut self, pool: &mut BlockPool) {
+        if self.stale {
+            return;
+        }
         let full = self.planned.min(self.known()) / BLOCK_SIZE;
         for block in self.published..full {
             pool.publish(self.key(block + 1), self.blocks[block]);
@@ -126,11 +135,19 @@ impl Sequence {
         pool: &mut BlockPool,
     ) -> Option<BlockId> {
         let tail = self.tail();
-        if tail.is_empty() || !positions.contains(&(tail.end - 1)) {
+        if self.stale || tail.is_empty() || !positions.contains(&(tail.end - 1)) {
             return None;
         }
         let block = self.blocks[tail.start / BLOCK_SIZE];
         pool.publish(self.tail_key(), block).then_some(block)
+    }
+
+    /// Offers the cache blocks that hold all of the prompt but its last token.
+    pub fn publish_prompt(&mut self, blocks: &[BlockId], pool: &mut BlockPool) {
+        let full = self.tail().start / BLOCK_SIZE;
+        for (index, &block) in blocks.iter().enumerate() {
+            pool.publish(if index < full { self.key(index + 1) } else { self.tail_key() }, block);
+        }
     }
 
     /// The positions past the full blocks that the samples of a prompt share. Each sample runs the

@@ -24,12 +24,20 @@ struct FakeSlot {
     init: SlotInit,
     tokens: Vec<u32>,
     over: bool,
+    /// It may read KV of the version that it started on, and of later ones.
+    version: u64,
 }
 
 #[derive(Default)]
 struct Fake {
-    kv: HashMap<(BlockId, usize), u64>,
+    kv: HashMap<(BlockId, usize), (u64, u64)>,
     slots: HashMap<Slot, FakeSlot>,
+    /// Stands for the weights, and is part of all KV.
+    version: u64,
+}
+
+fn place(blocks: &[BlockId], position: usize) -> (BlockId, usize) {
+    (blocks[position / BLOCK_SIZE], position % BLOCK_SIZE)
 }
 
 impl Fake {
@@ -37,13 +45,16 @@ impl Fake {
         for copy in &plan.copies {
             assert!(plan.copies.iter().all(|other| other.to != copy.from));
             for offset in 0..BLOCK_SIZE {
-                let value = self.kv.get(&(copy.from, offset)).copied().unwrap_or(0);
+                let value = self.kv.get(&(copy.from, offset)).copied().unwrap_or_default();
                 self.kv.insert((copy.to, offset), value);
             }
         }
         for init in &plan.slot_inits {
             let tokens = [&init.prompt[..], &init.output].concat();
-            self.slots.insert(init.slot, FakeSlot { init: init.clone(), tokens, over: false });
+            self.slots.insert(
+                init.slot,
+                FakeSlot { init: init.clone(), tokens, over: false, version: self.version },
+            );
         }
         let mut picks = vec![Vec::new(); plan.picks.len()];
         for step in 0..plan.steps {
@@ -67,9 +78,7 @@ impl Fake {
 
     fn forward(&mut self, plan: &StepPlan, step: usize) {
         let live = || plan.chunks.iter().filter(|chunk| !self.slots[&chunk.slot].over);
-        let place = |chunk: &Chunk, position: usize| {
-            (plan.blocks[chunk.blocks.clone()][position / BLOCK_SIZE], position % BLOCK_SIZE)
-        };
+        let place = |chunk: &Chunk, position| place(&plan.blocks[chunk.blocks.clone()], position);
         for chunk in live() {
             let tokens = &self.slots[&chunk.slot].tokens;
             for (position, row) in (chunk.position + step..).zip(chunk.rows.clone()) {
@@ -78,14 +87,15 @@ impl Fake {
                     None => assert_eq!(position + 1, tokens.len()),
                 }
                 let hash = Noise::new(0, tokens[..=position].iter().copied()).context;
-                self.kv.insert(place(chunk, position), hash);
+                self.kv.insert(place(chunk, position), (hash, self.version));
             }
         }
         for chunk in live() {
             let mut noise = Noise::new(0, []);
             for position in 0..chunk.position + step + chunk.rows.len() {
                 noise.advance(self.slots[&chunk.slot].tokens[position]);
-                assert_eq!(self.kv.get(&place(chunk, position)), Some(&noise.context));
+                let (hash, version) = self.kv[&place(chunk, position)];
+                assert!(hash == noise.context && version >= self.slots[&chunk.slot].version);
             }
         }
     }
@@ -97,11 +107,25 @@ struct Results {
     tokens: HashMap<SampleId, Vec<u32>>,
     finishes: HashMap<SampleId, Result<Finish, NonFinite>>,
     finish_order: Vec<SampleId>,
+    /// True for an import.
+    holds: Vec<(RequestId, Hold, bool)>,
 }
 
 impl Sink for Results {
     fn prompt_token(&mut self, request: RequestId, token: Token) {
         self.scored.entry(request).or_default().push(token.id);
+    }
+
+    fn unscore(&mut self, request: RequestId) {
+        self.scored.remove(&request);
+    }
+
+    fn import(&mut self, request: RequestId, hold: Option<Hold>) {
+        self.holds.extend(hold.map(|hold| (request, hold, true)));
+    }
+
+    fn export(&mut self, request: RequestId, hold: Hold) {
+        self.holds.push((request, hold, false));
     }
 
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
@@ -171,13 +195,45 @@ impl Rig {
         }
         match self.plans.pop_front() {
             Some(plan) => self.scheduler.update(self.fake.run(&plan), &mut self.results),
+            None if !self.results.holds.is_empty() => self.give_back(0, true),
             None => assert!(self.scheduler.is_idle(), "work is stuck"),
+        }
+    }
+
+    /// Checks what an export holds, or fills an import's blocks: with rubbish unless `loaded`.
+    fn give_back(&mut self, index: usize, loaded: bool) {
+        let (id, hold, imports) = self.results.holds.swap_remove(index);
+        let prompt = &self.requests[id.arrival as usize].1.prompt;
+        assert_eq!(hold.tokens(), prompt.len() - 1);
+        for position in 0..hold.tokens() {
+            let kv =
+                (Noise::new(0, prompt[..=position].iter().copied()).context, self.fake.version);
+            let place = place(hold.blocks(), position);
+            if !imports {
+                assert_eq!(self.fake.kv[&place], kv);
+            } else if position >= hold.filled() * BLOCK_SIZE {
+                self.fake.kv.insert(place, if loaded { kv } else { (0, 0) });
+            }
+        }
+        match imports {
+            true => self.scheduler.end_import(id, hold, loaded),
+            false => self.scheduler.release(hold),
+        }
+    }
+
+    fn quiesce(&mut self) {
+        while let Some(plan) = self.plans.pop_front() {
+            self.scheduler.update(self.fake.run(&plan), &mut self.results);
+        }
+        while !self.results.holds.is_empty() {
+            self.give_back(0, false);
         }
     }
 
     fn drain(&mut self) -> Stats {
         for _ in 0..100_000 {
             if self.scheduler.is_idle() {
+                self.quiesce();
                 return self.scheduler.stats();
             }
             self.step();
@@ -226,6 +282,7 @@ fn random_request(rng: &mut Rng, rig: &Rig) -> Request {
 #[test]
 fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_tokens() {
     let (mut preemptions, mut hits, mut copies, mut aborts, mut failures) = (0, 0, 0, 0, 0);
+    let mut imported = 0;
     for seed in 0..600 {
         let rng = &mut Rng::with_seed(seed);
         let capacity = Capacity {
@@ -238,6 +295,23 @@ fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_toke
         for _ in 0..120 {
             match rng.u8(..40) {
                 0..5 => _ = rig.add(random_request(rng, &rig)),
+                7..9 => {
+                    let id = rig.add(random_request(rng, &rig));
+                    rng.bool().then(|| rig.scheduler.export(id));
+                    rng.bool().then(|| rig.scheduler.import(id));
+                }
+                9..12 if !rig.results.holds.is_empty() => {
+                    rig.give_back(rng.usize(..rig.results.holds.len()), rng.bool());
+                }
+                12 => {
+                    rig.quiesce();
+                    if rng.u8(..4) == 0 {
+                        rig.scheduler.empty_cache();
+                        rig.fake.kv.clear();
+                    }
+                    rig.fake.version += 1;
+                    rig.scheduler.weights_changed(&mut rig.results);
+                }
                 5 => rig.scheduler.reset_prefix_cache(),
                 6 if !rig.requests.is_empty() => {
                     let id = rng.choice(&rig.requests).unwrap().0;
@@ -278,7 +352,9 @@ fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_toke
         preemptions += stats.preemptions;
         hits += stats.prefix_cache_hits;
         copies += rig.copies;
+        imported += stats.external_cache_hits;
     }
+    assert!(imported > 100);
     assert!(preemptions > 100 && hits > 100 && copies > 100 && aborts > 100 && failures > 100);
 }
 
@@ -340,4 +416,18 @@ fn lower_priority_values_run_first() {
     rig.drain();
     let order: Vec<_> = rig.results.finish_order.iter().map(|sample| sample.request).collect();
     assert_eq!(order, [ids[1], ids[2], ids[0]]);
+}
+
+#[test]
+fn a_group_imports_its_prompt_once_and_runs_only_the_last_token() {
+    for prompt_len in [1, 2, 16, 17, 18, 100] {
+        let mut rig = Rig::roomy(8);
+        let id = rig.add(group(prompt_len, 3, 1));
+        rig.scheduler.import(id);
+        let stats = rig.drain();
+        assert_eq!(
+            (stats.external_cache_hits as usize, stats.computed_tokens),
+            (prompt_len - 1, 3)
+        );
+    }
 }

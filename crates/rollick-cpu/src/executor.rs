@@ -1,9 +1,9 @@
 //! Builds the back end, and runs each plan as it is submitted.
 
-use std::cell::RefCell;
+use std::sync::Arc;
 
-use rollick_core::{BLOCK_SIZE, Capacity, Executor, ExecutorError, StepOutput, StepPlan};
-use rollick_model::{Decoder, Linear, ModelConfig, Tensor};
+use rollick_core::{BLOCK_SIZE, Capacity, Executor, ExecutorError, KvStore, StepOutput, StepPlan};
+use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Norm};
 
 use crate::NUMERICS;
 use crate::kv::{KvCache, Layout};
@@ -11,7 +11,7 @@ use crate::matrix::Matrix;
 use crate::memory::{CpuError, total_memory};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, with_simd};
-use crate::step::{Norm, Workspace};
+use crate::step::Workspace;
 
 #[derive(Clone, Copy, Debug)]
 pub struct CpuConfig {
@@ -29,9 +29,9 @@ pub struct CpuConfig {
 /// Packs the weights and makes the buffers.
 pub fn executor(
     model: &ModelConfig,
-    weights: &Decoder<Linear, Tensor>,
+    weights: &Decoder<Linear, Norm>,
     config: &CpuConfig,
-) -> Result<Box<dyn Executor>, CpuError> {
+) -> Result<Box<dyn ModelExecutor>, CpuError> {
     let memory = total_memory()?;
     let bytes = weights.products().map(Linear::stored_bytes).sum();
     if bytes > memory {
@@ -49,18 +49,29 @@ pub fn executor(
     }
     let cache = KvCache::new(layout, kv_blocks)?;
 
-    let pool = RefCell::new(Pool::new(config.threads)?);
-    let pack = |linear: &Linear| Matrix::pack(linear, &mut pool.borrow_mut());
-    let decoder = weights.try_map(pack, |norm| Ok(norm.to_f32()))?;
+    let mut pool = Pool::new(config.threads)?;
+    let mut decoder = weights.try_map(Matrix::zeros, |_| Ok(Vec::new()))?;
+    write(&mut decoder, weights, &mut pool)?;
     let sizes = (config.max_num_seqs, config.max_rows);
     with_simd!(config.isa, |s| {
-        let space = Workspace::new(s, model, pool.into_inner(), cache, sizes)?;
+        let space = Workspace::new(s, model, pool, cache, sizes)?;
         Ok(Box::new(CpuExecutor { decoder, space, kv_blocks, output: None }))
     })
 }
 
+fn write(
+    decoder: &mut Decoder<Matrix, Vec<f32>>,
+    weights: &Decoder<Linear, Norm>,
+    pool: &mut Pool,
+) -> Result<(), CpuError> {
+    decoder.try_zip(weights, pool, Matrix::write, |own, norm, _| {
+        norm.values.iter().for_each(|values| *own = values.to_f32());
+        Ok(())
+    })
+}
+
 struct CpuExecutor<S> {
-    decoder: Decoder<Matrix, Norm>,
+    decoder: Decoder<Matrix, Vec<f32>>,
     space: Workspace<S>,
     kv_blocks: usize,
     output: Option<StepOutput>,
@@ -89,5 +100,27 @@ impl<S: Simd> Executor for CpuExecutor<S> {
 
     fn collect(&mut self) -> Result<StepOutput, ExecutorError> {
         Ok(self.output.take().expect("a plan was submitted"))
+    }
+
+    fn kv_store(&self) -> Arc<dyn KvStore> {
+        self.space.cache.clone()
+    }
+}
+
+impl<S: Simd> ModelExecutor for CpuExecutor<S> {
+    fn write_weights(&mut self, update: &Decoder<Linear, Norm>) -> Result<(), ExecutorError> {
+        Ok(write(&mut self.decoder, update, &mut self.space.pool)?)
+    }
+
+    fn sleep(&mut self, keep_weights: bool) -> Result<(), ExecutorError> {
+        for matrix in self.decoder.linears_mut().filter(|_| !keep_weights) {
+            matrix.words.release()?;
+        }
+        Ok(self.space.release(self.kv_blocks)?)
+    }
+
+    /// Pages come back as they are touched.
+    fn wake(&mut self) -> Result<(), ExecutorError> {
+        Ok(())
     }
 }

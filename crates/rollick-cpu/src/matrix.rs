@@ -1,11 +1,15 @@
 //! Weights packed into panels.
 
-use rollick_model::{DType, Linear, Tensor};
+use std::array::from_fn;
+
+use rollick_model::{DType, Linear, Output, Tensor};
 
 use crate::memory::{CpuError, Grid};
-use crate::pool::Pool;
+use crate::pool::{Pool, share};
 use crate::simd::{LANES, Lanes};
 use crate::tile::F16Lanes;
+
+const HALF: usize = LANES / 2;
 
 /// A linear map in its stored type: an even number of panels, each of sixteen outputs.
 pub(crate) struct Matrix {
@@ -19,41 +23,109 @@ pub(crate) struct Matrix {
 }
 
 impl Matrix {
-    pub fn pack(linear: &Linear, pool: &mut Pool) -> Result<Self, CpuError> {
-        let (dtype, inputs) = (linear.dtype(), linear.inputs());
+    pub fn zeros(linear: &Linear) -> Result<Self, CpuError> {
+        let panels = linear.outputs(LANES).len().div_ceil(2 * LANES) * 2;
+        let (dtype, inputs) = (linear.dtype().unwrap_or(DType::F32), linear.inputs);
+        let bias = vec![[0.0; LANES]; if linear.has_bias { panels } else { 0 }];
+        Ok(Self { dtype, inputs, panels, words: zero_panels(dtype, panels, inputs)?, bias })
+    }
+
+    /// Nothing is rounded: the matrix takes the type that holds what it keeps and what it gets.
+    pub fn write(&mut self, linear: &Linear, pool: &mut Pool) -> Result<(), CpuError> {
         let mut outputs = linear.outputs(LANES);
-        outputs.resize(outputs.len().next_multiple_of(2 * LANES), None);
-        let (outputs, _) = outputs.as_chunks::<LANES>();
-        let panel_words = inputs * LANES * dtype.size() / size_of::<u32>();
-        let mut words = Grid::new("the weights", outputs.len(), panel_words)?;
-        let split = words.split();
-        pool.run(outputs.len(), |panel, _| {
-            // SAFETY: each task has its own panel.
-            let words = unsafe { split.row(panel) };
-            for (lane, output) in outputs[panel].iter().enumerate() {
-                output.iter().for_each(|(weights, _)| pack_lane(dtype, weights, lane, words));
+        outputs.resize(self.panels * LANES, Output::default());
+        for (bias, output) in self.bias.as_flattened_mut().iter_mut().zip(&outputs) {
+            *bias = output.bias.unwrap_or(*bias);
+        }
+        match linear.dtype() {
+            None => return Ok(()),
+            Some(dtype) if dtype == self.dtype => {}
+            Some(dtype) if linear.is_whole() => {
+                (self.words, self.dtype) = (zero_panels(dtype, self.panels, self.inputs)?, dtype);
+            }
+            Some(_) => self.widen()?,
+        }
+        let (dtype, panels, words) = (self.dtype, outputs.as_chunks().0, self.words.split());
+        let tasks = panels.len().min(4 * pool.threads());
+        pool.run(tasks, |task, _| {
+            for panel in share(panels.len(), tasks, task) {
+                // SAFETY: each task has its own panels.
+                pack_panel(dtype, &panels[panel], unsafe { words.row(panel) });
             }
         });
-        let biased = if linear.has_bias() { outputs } else { &[] };
-        let bias =
-            biased.iter().map(|panel| panel.map(|output| output.map_or(0.0, |(_, bias)| bias)));
-        Ok(Self { dtype, inputs, panels: outputs.len(), words, bias: bias.collect() })
+        Ok(())
     }
 
     /// Copies the weights of one output: an embedding lookup.
     pub fn read_output(&self, output: usize, out: &mut [f32]) {
-        let (words, lane) = (self.words.row(output / LANES), output % LANES);
-        let stored =
-            Tensor { dtype: self.dtype, rows: 1, columns: 0, bytes: bytemuck::cast_slice(words) };
+        let (stored, place) = (self.panel(output / LANES), place(self.dtype, output % LANES));
         for (input, out) in out[..self.inputs].iter_mut().enumerate() {
-            *out = stored.get(input * LANES + place(self.dtype, lane));
+            *out = stored.get(input * LANES + place);
         }
     }
+
+    fn panel(&self, panel: usize) -> Tensor<'_> {
+        let bytes = bytemuck::cast_slice(self.words.row(panel));
+        Tensor { dtype: self.dtype, rows: self.inputs, columns: LANES, bytes }
+    }
+
+    fn widen(&mut self) -> Result<(), CpuError> {
+        if self.dtype == DType::F32 {
+            return Ok(());
+        }
+        let mut wide = zero_panels(DType::F32, self.panels, self.inputs)?;
+        for panel in 0..self.panels {
+            let stored = self.panel(panel);
+            for (input, lanes) in
+                wide.row_mut(panel).as_chunks_mut::<LANES>().0.iter_mut().enumerate()
+            {
+                *lanes =
+                    from_fn(|lane| stored.get(input * LANES + place(self.dtype, lane)).to_bits());
+            }
+        }
+        (self.words, self.dtype) = (wide, DType::F32);
+        Ok(())
+    }
+}
+
+fn zero_panels(dtype: DType, panels: usize, inputs: usize) -> Result<Grid<u32>, CpuError> {
+    Grid::new("the weights", panels, inputs * LANES * dtype.size() / size_of::<u32>())
 }
 
 /// Where a lane lies among one input's sixteen stored values. See `Simd::load_bf16`.
 fn place(dtype: DType, lane: usize) -> usize {
-    if dtype == DType::Bf16 { lane % 8 * 2 + lane / 8 } else { lane }
+    if dtype == DType::Bf16 { lane % HALF * 2 + lane / HALF } else { lane }
+}
+
+fn pack_panel(dtype: DType, outputs: &[Output; LANES], panel: &mut [u32]) {
+    let plain = |row: &Tensor| row.dtype == dtype && row.bytes.len().is_multiple_of(4);
+    if outputs.iter().all(|output| output.weights.as_ref().is_some_and(plain)) {
+        let mut rows = [&[][..]; LANES];
+        for (lane, output) in outputs.iter().enumerate() {
+            rows[place(dtype, lane)] = output.weights.expect("checked").bytes.as_chunks().0;
+        }
+        return transpose(dtype, rows, panel.as_chunks_mut().0);
+    }
+    for (lane, output) in outputs.iter().enumerate() {
+        output.weights.iter().for_each(|weights| pack_lane(dtype, weights, lane, panel));
+    }
+}
+
+/// Takes a word of each row at a time, which is one input in f32 and otherwise two.
+fn transpose(dtype: DType, rows: [&[[u8; 4]]; LANES], panel: &mut [[u32; LANES]]) {
+    let rows = rows.map(|row| &row[..panel.len()]);
+    for (index, packed) in panel.iter_mut().enumerate() {
+        let word = |row: usize| u32::from_le_bytes(rows[row][index]);
+        if dtype == DType::F32 {
+            *packed = from_fn(word);
+            continue;
+        }
+        for pair in 0..HALF {
+            let (low, high) = (word(2 * pair), word(2 * pair + 1));
+            packed[pair] = low & 0xffff | high << 16;
+            packed[HALF + pair] = low >> 16 | high & 0xffff_0000;
+        }
+    }
 }
 
 fn pack_lane(dtype: DType, weights: &Tensor, lane: usize, panel: &mut [u32]) {

@@ -77,6 +77,13 @@ impl<T: Pod> Grid<T> {
         &mut self.all_mut()[row * width..][..width]
     }
 
+    /// Gives the memory back to the system, and leaves zeros.
+    pub fn release(&mut self) -> Result<(), CpuError> {
+        let rows = self.bytes.len() / (self.width * size_of::<T>());
+        *self = Self::new("a buffer", rows, self.width)?;
+        Ok(())
+    }
+
     /// Lends the grid to tasks that write different parts of it, seen as elements of type `U`.
     pub fn split<U: Pod>(&mut self) -> Split<'_, U> {
         let width = self.width * size_of::<T>() / size_of::<U>();
@@ -107,7 +114,26 @@ pub(crate) struct Split<'a, T> {
 // SAFETY: it is a `&mut [T]` whose users promise to take disjoint parts.
 unsafe impl<T: Send> Sync for Split<'_, T> {}
 
+// SAFETY: as above.
+unsafe impl<T: Send> Send for Split<'_, T> {}
+
 impl<'a, T: Copy> Split<'a, T> {
+    /// # Safety
+    /// The grid must outlive the result, and not be used meanwhile.
+    pub unsafe fn detach(self) -> Split<'static, T> {
+        Split { start: self.start, len: self.len, width: self.width, borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No mutable reference to these elements may be alive.
+    #[inline(always)]
+    pub unsafe fn view(self, row: usize, start: usize, len: usize) -> &'a [T] {
+        let offset = row * self.width + start;
+        assert!(offset + len <= self.len);
+        // SAFETY: the range is in bounds, and nothing writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(offset), len) }
+    }
+
     /// # Safety
     /// No other reference to these elements may be alive.
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! The decoder's ops for one plan.
 
 use std::ops::Range;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rollick_core::{BLOCK_SIZE, NonFinite, StepOutput, StepPlan, Token};
 use rollick_model::{ModelConfig, Ops, QkNorm};
@@ -35,7 +35,7 @@ pub(crate) struct Workspace<S> {
     config: ModelConfig,
     pub pool: Pool,
     multiplier: Multiplier<S>,
-    cache: KvCache,
+    pub cache: Arc<KvCache>,
     cursors: Vec<Mutex<Option<Cursor>>>,
     rows: Vec<Row>,
     angles: Grid,
@@ -64,7 +64,7 @@ impl<S: Simd> Workspace<S> {
             s,
             multiplier: Multiplier::new(s, &pool, max_inputs)?,
             config: config.clone(),
-            cache,
+            cache: Arc::new(cache),
             cursors: (0..slots).map(|_| Mutex::new(None)).collect(),
             rows: Vec::with_capacity(rows),
             angles: Grid::activations(rows, config.head_dim)?,
@@ -79,8 +79,16 @@ impl<S: Simd> Workspace<S> {
         })
     }
 
+    /// Gives the memory of the cache and the activations back to the system.
+    pub fn release(&mut self, kv_blocks: usize) -> Result<(), CpuError> {
+        self.cache = Arc::new(KvCache::new(self.cache.layout, kv_blocks)?);
+        let Self { hidden, normed, qkv, attended, gated, logits, .. } = self;
+        [hidden, normed, qkv, attended, gated, logits].into_iter().try_for_each(Grid::release)
+    }
+
     pub fn begin<'a>(&'a mut self, plan: &'a StepPlan) -> Step<'a, S> {
-        plan.copies.iter().for_each(|&copy| self.cache.copy(copy));
+        // SAFETY: a plan copies from cached blocks, which are complete, into its own.
+        plan.copies.iter().for_each(|&copy| unsafe { self.cache.copy(copy) });
         for init in &plan.slot_inits {
             self.cursors[init.slot] = Mutex::new(Some(Cursor::new(init)));
         }
@@ -192,8 +200,9 @@ impl<S: Simd> Ops for Step<'_, S> {
                 }
             };
             let mut queries: Vec<_> = share(rows.len(), runs, task % runs).map(query).collect();
-            let attention =
-                Attention { s: *s, cache: cache.head(layer, head), head_dim: config.head_dim };
+            // SAFETY: the plan's stores are done, and no transfer writes a block of a plan.
+            let cache = unsafe { cache.head(layer, head) };
+            let attention = Attention { s: *s, cache, head_dim: config.head_dim };
             attention.run(&mut queries, &mut scratch[thread].lock().expect("no task panicked").0);
         });
     }

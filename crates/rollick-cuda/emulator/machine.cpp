@@ -153,6 +153,8 @@ char* rollick_emulator_alloc(Machine* machine, size_t bytes) {
     return start;
 }
 
+void rollick_emulator_free_all(Machine* machine) { machine->allocations.clear(); }
+
 void rollick_emulator_zero(char* start, size_t bytes) { zero(start, bytes); }
 
 // Returns null, or an error that is valid until the next call. A machine that failed may only be

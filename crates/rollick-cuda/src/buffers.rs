@@ -1,4 +1,4 @@
-//! Device memory. All of it is allocated at start-up, so graphs may hold its addresses.
+//! Device memory. All of it is allocated on waking, so graphs may hold its addresses.
 
 use bytemuck::Pod;
 use rollick_core::{BLOCK_SIZE, Limits};
@@ -56,6 +56,7 @@ impl<'a> Allocator<'a> {
 }
 
 /// The paged KV cache: `[layer][block]`, so that one layer's blocks share pages.
+#[derive(Clone, Copy)]
 pub(crate) struct KvCache {
     pub start: DevicePtr,
     pub blocks: usize,

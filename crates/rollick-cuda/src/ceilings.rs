@@ -41,8 +41,7 @@ fn rounds_per_second(
     while long_runs < 4 {
         let start = Instant::now();
         launch.run(gpu, params)?;
-        gpu.start_download(params.buffer, 4)?;
-        gpu.finish_download()?;
+        gpu.read(params.buffer, 4)?;
         let seconds = start.elapsed().as_secs_f64();
         best = best.max(f64::from(params.rounds) / seconds);
         if seconds < 0.03 { params.rounds *= 2 } else { long_runs += 1 }

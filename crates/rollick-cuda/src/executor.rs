@@ -1,18 +1,19 @@
 //! Builds the back end, and queues each plan on the stream.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::iter::successors;
 use std::sync::Arc;
 
-use rollick_core::{Capacity, Executor, ExecutorError, Selection, StepOutput, StepPlan};
-use rollick_model::{Decoder, Linear, ModelConfig, Tensor};
+use rollick_core::{Capacity, Executor, ExecutorError, KvStore, Selection, StepOutput, StepPlan};
+use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Norm};
 
 use crate::buffers::{Allocator, Buffers};
 use crate::gpu::{self, DevicePtr, Gpu, Graph, Launch, Target};
 use crate::inputs::{Extent, Inputs, read_records};
-use crate::layout::{CopyParams, Output, padded};
+use crate::kv_store::Store;
+use crate::layout::{CopyParams, Output};
 use crate::matrix::Matrix;
+use crate::weights::Weights;
 use crate::{CudaError, NUMERICS, step};
 
 #[derive(Clone, Copy, Debug)]
@@ -75,37 +76,75 @@ impl Cuda {
     pub fn executor(
         self,
         model: &ModelConfig,
-        weights: &Decoder<Linear, Tensor>,
+        weights: &Decoder<Linear, Norm>,
         config: &CudaConfig,
-    ) -> Result<Box<dyn Executor>, CudaError> {
+    ) -> Result<Box<dyn ModelExecutor>, CudaError> {
         Self::check(model)?;
-        let mut gpu = self.gpu;
-        let memory = RefCell::new(Allocator::new(&mut *gpu));
-        let decoder = weights.try_map(
-            |linear| Matrix::upload(linear, config.threads, &mut memory.borrow_mut()),
-            |norm| {
-                let mut values = norm.to_f32();
-                values.resize(padded(values.len()), 0.0);
-                memory.borrow_mut().filled("the weights", &values)
-            },
-        )?;
-        let buffers = Buffers::new(model, config, &mut memory.into_inner())?;
-        let mut graphs = Vec::new();
-        for rows in config.buckets().filter(|_| config.graphs) {
-            gpu.begin_capture()?;
-            step::launch(&mut *gpu, &decoder, model, &buffers, Extent::decode(rows, model))?;
-            graphs.push((rows, gpu.end_capture()?));
-        }
+        let (mut gpu, mut packed) = (self.gpu, Weights::zeros(weights, config.threads));
+        let awake = Awake::new(&mut *gpu, model, config, &mut packed)?;
+        packed.write(&mut *gpu, weights)?;
         Ok(Box::new(CudaExecutor {
             gpu,
             model: model.clone(),
-            decoder,
-            buffers,
-            graphs,
-            decode_steps: config.decode_steps,
+            config: *config,
+            kv_blocks: awake.buffers.cache.blocks,
+            weights: packed,
+            awake: Some(awake),
             selections: vec![None; config.max_num_seqs],
             in_flight: VecDeque::new(),
         }))
+    }
+}
+
+/// Everything that holds addresses of device memory.
+struct Awake {
+    decoder: Decoder<Matrix, DevicePtr>,
+    buffers: Buffers,
+    /// One decode step for each bucket, smallest first.
+    graphs: Vec<(usize, Graph)>,
+    store: Arc<Store>,
+}
+
+impl Awake {
+    fn new(
+        gpu: &mut dyn Gpu,
+        model: &ModelConfig,
+        config: &CudaConfig,
+        weights: &mut Weights,
+    ) -> Result<Self, CudaError> {
+        let mut memory = Allocator::new(gpu);
+        let start = weights.upload(&mut memory)?;
+        let (decoder, buffers) =
+            (weights.decoder_at(start), Buffers::new(model, config, &mut memory)?);
+        let mut graphs = Vec::new();
+        for rows in config.buckets().filter(|_| config.graphs) {
+            gpu.begin_capture()?;
+            let launched =
+                step::launch(gpu, &decoder, model, &buffers, Extent::decode(rows, model));
+            graphs.push((rows, launched.and(gpu.end_capture())?));
+        }
+        // The cache must be zeroed before another stream writes to it.
+        gpu.read(buffers.cache.start, 4)?;
+        let store = Arc::new(Store::new(model, buffers.cache, gpu.copier()?));
+        weights.settle(start);
+        Ok(Self { decoder, buffers, graphs, store })
+    }
+
+    fn copy_blocks(&self, gpu: &mut dyn Gpu, plan: &StepPlan) -> Result<(), CudaError> {
+        if plan.copies.is_empty() {
+            return Ok(());
+        }
+        let pairs: Vec<_> = plan.copies.iter().map(|copy| [copy.from, copy.to]).collect();
+        gpu.upload(self.buffers.copies, bytemuck::cast_slice(&pairs))?;
+        let cache = &self.buffers.cache;
+        let params = CopyParams {
+            pairs: self.buffers.copies,
+            cache: cache.start,
+            blocks: cache.blocks as u32,
+            block_vectors: (cache.block_bytes / 16) as u32,
+        };
+        let layers = self.store.layout().layers;
+        Launch::new("copy_blocks", [pairs.len(), layers], 256, 0).run(gpu, params)
     }
 }
 
@@ -118,42 +157,19 @@ struct InFlight {
 struct CudaExecutor {
     gpu: Box<dyn Gpu>,
     model: ModelConfig,
-    decoder: Decoder<Matrix, DevicePtr>,
-    buffers: Buffers,
-    /// One decode step for each bucket, smallest first.
-    graphs: Vec<(usize, Graph)>,
-    decode_steps: usize,
+    config: CudaConfig,
+    kv_blocks: usize,
+    weights: Weights,
+    awake: Option<Awake>,
     /// Each slot's, to size its records.
     selections: Vec<Option<Arc<Selection>>>,
     in_flight: VecDeque<InFlight>,
 }
 
-impl CudaExecutor {
-    fn copy_blocks(&mut self, plan: &StepPlan) -> Result<(), CudaError> {
-        if plan.copies.is_empty() {
-            return Ok(());
-        }
-        let pairs: Vec<_> = plan.copies.iter().map(|copy| [copy.from, copy.to]).collect();
-        self.gpu.upload(self.buffers.copies, bytemuck::cast_slice(&pairs))?;
-        let cache = &self.buffers.cache;
-        let params = CopyParams {
-            pairs: self.buffers.copies,
-            cache: cache.start,
-            blocks: cache.blocks as u32,
-            block_vectors: (cache.block_bytes / 16) as u32,
-        };
-        Launch::new("copy_blocks", [pairs.len(), self.model.num_layers()], 256, 0)
-            .run(&mut *self.gpu, params)
-    }
-}
-
 impl Executor for CudaExecutor {
     fn capacity(&self) -> Capacity {
-        Capacity {
-            kv_blocks: self.buffers.cache.blocks,
-            max_in_flight: 2,
-            decode_steps: self.decode_steps,
-        }
+        let decode_steps = self.config.decode_steps;
+        Capacity { kv_blocks: self.kv_blocks, max_in_flight: 2, decode_steps }
     }
 
     fn numerics(&self) -> String {
@@ -166,8 +182,9 @@ impl Executor for CudaExecutor {
 
     /// Every buffer has one copy: the stream's order keeps two plans in flight apart.
     fn submit(&mut self, plan: &StepPlan) -> Result<(), ExecutorError> {
-        self.copy_blocks(plan)?;
-        let (gpu, buffers) = (&mut *self.gpu, &self.buffers);
+        let (gpu, awake) = (&mut *self.gpu, self.awake.as_ref().expect("it is awake"));
+        let Awake { decoder, buffers, graphs, .. } = awake;
+        awake.copy_blocks(gpu, plan)?;
         buffers.slots.init(gpu, &plan.slot_inits)?;
         for init in &plan.slot_inits {
             self.selections[init.slot] = Some(init.selection.clone());
@@ -175,7 +192,7 @@ impl Executor for CudaExecutor {
 
         let rows = plan.tokens.len();
         let decodes = plan.picks.len() == rows;
-        let graph = self.graphs.iter().find(|&&(bucket, _)| decodes && bucket >= rows);
+        let graph = graphs.iter().find(|&&(bucket, _)| decodes && bucket >= rows);
         let inputs =
             Inputs::new(plan, graph.map_or(rows, |graph| graph.0), &self.model, &self.selections);
         gpu.upload(buffers.rows, bytemuck::cast_slice(&inputs.rows))?;
@@ -188,7 +205,7 @@ impl Executor for CudaExecutor {
         for _ in 0..plan.steps {
             match graph {
                 Some(&(_, graph)) => gpu.replay(graph)?,
-                None => step::launch(gpu, &self.decoder, &self.model, buffers, inputs.extent())?,
+                None => step::launch(gpu, decoder, &self.model, buffers, inputs.extent())?,
             }
         }
         gpu.start_download(buffers.records, record_bytes)?;
@@ -201,5 +218,33 @@ impl Executor for CudaExecutor {
         let InFlight { outputs, steps, graphed } =
             self.in_flight.pop_front().expect("a plan is in flight");
         Ok(StepOutput { graphed, ..read_records(&outputs, steps, &self.gpu.finish_download()?) })
+    }
+
+    fn kv_store(&self) -> Arc<dyn KvStore> {
+        self.awake.as_ref().expect("it is awake").store.clone()
+    }
+}
+
+impl ModelExecutor for CudaExecutor {
+    fn write_weights(&mut self, update: &Decoder<Linear, Norm>) -> Result<(), ExecutorError> {
+        Ok(self.weights.write(&mut *self.gpu, update)?)
+    }
+
+    fn sleep(&mut self, keep_weights: bool) -> Result<(), ExecutorError> {
+        self.weights.offload(&mut *self.gpu, keep_weights)?;
+        self.awake = None;
+        Ok(self.gpu.free_all()?)
+    }
+
+    fn wake(&mut self) -> Result<(), ExecutorError> {
+        let config = CudaConfig { kv_size: KvSize::Blocks(self.kv_blocks), ..self.config };
+        match Awake::new(&mut *self.gpu, &self.model, &config, &mut self.weights) {
+            Ok(awake) => self.awake = Some(awake),
+            Err(error) => {
+                self.gpu.free_all()?;
+                return Err(error.into());
+            }
+        }
+        Ok(())
     }
 }

@@ -10,10 +10,12 @@ mod error;
 mod executor;
 mod gpu;
 mod inputs;
+mod kv_store;
 mod layout;
 mod matrix;
 mod slots;
 mod step;
+mod weights;
 
 pub use error::CudaError;
 pub use executor::{Cuda, CudaConfig, KvSize};

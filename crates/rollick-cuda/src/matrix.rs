@@ -1,16 +1,14 @@
 //! Weights in bf16 fragments, and the choice of a tile for their product.
 
 use half::bf16;
-use rollick_model::{DType, Linear, Tensor};
+use rollick_model::{DType, Linear, Output, Tensor};
 
 use crate::CudaError;
-use crate::buffers::Allocator;
 use crate::gpu::{DevicePtr, Launch};
 use crate::layout::padded;
+use crate::weights::{PIECE_BYTES, Storage};
 
-/// Weights are packed and uploaded in pieces of about this size.
-const PIECE_BYTES: usize = 16 << 20;
-
+#[derive(Clone, Copy)]
 pub(crate) struct Matrix {
     pub weights: DevicePtr,
     /// Null if there is none.
@@ -21,38 +19,60 @@ pub(crate) struct Matrix {
 }
 
 impl Matrix {
-    pub fn upload(
+    /// `take` gives a place to so many bytes.
+    pub fn new(linear: &Linear, take: impl Fn(usize) -> DevicePtr) -> Self {
+        let (inputs, outputs) = (padded(linear.inputs), padded(linear.outputs(8).len()));
+        let weights = take(2 * outputs * inputs);
+        Self { weights, bias: if linear.has_bias { take(4 * outputs) } else { 0 }, inputs, outputs }
+    }
+
+    pub fn moved_by(self, bytes: DevicePtr) -> Self {
+        let bias = if self.bias == 0 { 0 } else { self.bias + bytes };
+        Self { weights: self.weights + bytes, bias, ..self }
+    }
+
+    pub fn write(
+        &self,
         linear: &Linear,
         threads: usize,
-        memory: &mut Allocator,
-    ) -> Result<Self, CudaError> {
-        let inputs = padded(linear.inputs());
-        let mut outputs = linear.outputs(8);
-        outputs.resize(padded(outputs.len()), None);
-        let weights = memory.alloc("the weights", 2 * outputs.len() * inputs)?;
-
+        storage: &mut Storage,
+    ) -> Result<(), CudaError> {
+        let (inputs, mut outputs) = (self.inputs, linear.outputs(8));
+        outputs.resize(self.outputs, Output::default());
         let piece_outputs = padded(PIECE_BYTES / (2 * inputs));
         for (index, piece) in outputs.chunks(piece_outputs).enumerate() {
+            if piece.iter().all(|output| output.weights.is_none()) {
+                continue;
+            }
+            let start = self.weights + (2 * index * piece_outputs * inputs) as u64;
             let mut packed = vec![[0u16; 2]; piece.len() * inputs / 2];
+            if !linear.is_whole() {
+                // A fragment may mix new outputs with kept ones.
+                storage.read(start, bytemuck::cast_slice_mut(&mut packed))?;
+            }
             let share = piece.len().div_ceil(threads).next_multiple_of(128);
             std::thread::scope(|scope| {
                 for (rows, packed) in piece.chunks(share).zip(packed.chunks_mut(share * inputs / 2))
                 {
                     scope.spawn(move || {
-                        for (output, row) in rows.iter().enumerate() {
+                        for (output, Output { weights, .. }) in rows.iter().enumerate() {
                             let fragments = &mut packed[output / 16 * 8 * inputs..];
-                            row.iter().for_each(|(row, _)| pack_row(row, output % 16, fragments));
+                            weights.iter().for_each(|row| pack_row(row, output % 16, fragments));
                         }
                     });
                 }
             });
-            let offset = 2 * index * piece_outputs * inputs;
-            memory.gpu.upload(weights + offset as u64, bytemuck::cast_slice(&packed))?;
+            storage.write(start, bytemuck::cast_slice(&packed))?;
         }
-        let bias: Vec<f32> =
-            outputs.iter().map(|output| output.map_or(0.0, |(_, bias)| bias)).collect();
-        let bias = if linear.has_bias() { memory.filled("the weights", &bias)? } else { 0 };
-        Ok(Self { weights, bias, inputs, outputs: outputs.len() })
+        if outputs.iter().any(|output| output.bias.is_some()) {
+            let mut biases = vec![0f32; self.outputs];
+            storage.read(self.bias, bytemuck::cast_slice_mut(&mut biases))?;
+            for (bias, output) in biases.iter_mut().zip(&outputs) {
+                *bias = output.bias.unwrap_or(*bias);
+            }
+            storage.write(self.bias, bytemuck::cast_slice(&biases))?;
+        }
+        Ok(())
     }
 
     /// The largest tile that the rows can use and that still gives most multiprocessors a block.

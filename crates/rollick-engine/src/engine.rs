@@ -1,26 +1,30 @@
 //! The handle that callers share.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use rollick_core::{
-    BLOCK_SIZE, Executor, ExecutorError, Limits, Request, RequestError, RequestId, SamplingParams,
+    BLOCK_SIZE, ExecutorError, Limits, Request, RequestError, RequestId, SamplingParams,
     SchedulerConfig, Stats, ValidRequest, derive_seed,
 };
+use rollick_model::{Digests, ModelExecutor, Schema};
 use rollick_text::Tokenizer;
 
 use crate::results::Open;
 use crate::transcript::Decoding;
-use crate::worker::{self, Command};
-use crate::{AbortHandle, EngineError, Observer, Pending, RequestOutput, Streaming};
+use crate::worker::{Command, SharedBoard, Worker};
+use crate::{AbortHandle, EngineError, Handoff, Observer, Pending, RequestOutput, Streaming};
 
 /// A loaded model on a back end.
 pub struct Setup {
-    pub executor: Box<dyn Executor>,
+    pub executor: Box<dyn ModelExecutor>,
     pub tokenizer: Option<Tokenizer>,
     pub model: String,
-    pub fingerprint: String,
+    pub schema: Arc<Schema>,
+    /// Of every tensor.
+    pub digests: Digests,
+    pub weight_version: String,
     /// Its context is lowered if the KV cache is smaller.
     pub limits: Limits,
     pub max_num_seqs: usize,
@@ -34,8 +38,9 @@ pub struct Setup {
 pub struct EngineInfo {
     /// The name or folder that the model was loaded by.
     pub model: String,
-    /// Identifies the weights, and the parts of the config that change the logits.
-    pub fingerprint: String,
+    /// Identifies the weights that it loaded, and the parts of the config that change the logits.
+    /// [`Engine::status`] has the present ones.
+    pub initial_fingerprint: String,
     /// Names the arithmetic. With the same fingerprint and numerics, replay is exact.
     pub numerics: String,
     /// The back end, in words.
@@ -49,9 +54,10 @@ pub struct EngineInfo {
 pub struct Engine {
     info: EngineInfo,
     tokenizer: Option<Arc<Tokenizer>>,
-    commands: mpsc::Sender<Command>,
+    pub(crate) schema: Arc<Schema>,
+    pub(crate) commands: mpsc::Sender<Command>,
     arrivals: AtomicU64,
-    stats: Arc<Mutex<Stats>>,
+    pub(crate) board: SharedBoard,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -68,8 +74,8 @@ impl Engine {
     ) -> Result<Self, E> {
         let (commands, inbox) = mpsc::channel();
         let (started, start) = mpsc::channel();
-        let stats = Arc::new(Mutex::new(Stats::default()));
-        let published = stats.clone();
+        let board = SharedBoard::default();
+        let (own_commands, own_board) = (commands.clone(), board.clone());
         let serve = move || -> Result<(), ExecutorError> {
             let mut setup = match setup() {
                 Ok(setup) => setup,
@@ -78,9 +84,10 @@ impl Engine {
                     return Ok(());
                 }
             };
-            _ = started.send(Ok((setup.info(), setup.tokenizer.take())));
-            let config = setup.scheduler_config();
-            worker::run(&mut *setup.executor, config, inbox, &published)
+            let facts = (setup.info(), setup.tokenizer.take(), setup.schema.clone());
+            let worker = Worker::new(setup, own_commands, own_board);
+            _ = started.send(Ok(facts));
+            worker.run(inbox)
         };
         let thread = thread::Builder::new()
             .name("rollick-engine".into())
@@ -89,9 +96,9 @@ impl Engine {
         let Ok(outcome) = start.recv() else {
             std::panic::resume_unwind(thread.join().expect_err("only a panic sends nothing"));
         };
-        let (info, tokenizer) = outcome?;
+        let (info, tokenizer, schema) = outcome?;
         let (tokenizer, arrivals) = (tokenizer.map(Arc::new), AtomicU64::new(0));
-        Ok(Self { info, tokenizer, commands, arrivals, stats, thread: Some(thread) })
+        Ok(Self { info, tokenizer, schema, commands, arrivals, board, thread: Some(thread) })
     }
 
     pub fn info(&self) -> &EngineInfo {
@@ -105,7 +112,7 @@ impl Engine {
 
     /// As of the last step.
     pub fn stats(&self) -> Stats {
-        *self.stats.lock().expect("no holder panics")
+        self.board.lock().stats
     }
 
     /// False once the engine has failed.
@@ -113,19 +120,33 @@ impl Engine {
         self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
     }
 
-    /// Says whether [`Engine::submit`] would accept the request.
+    /// Says whether the request is valid.
     pub fn check(&self, request: Request) -> Result<(), RequestError> {
         self.validate(request).map(drop)
     }
 
     /// Queues a request. Those queued at the same time are batched together.
     pub fn submit(&self, request: Request) -> Result<Pending, EngineError> {
-        Ok(self.queue(request, false)?.0)
+        self.submit_with(request, Handoff::default())
+    }
+
+    #[doc(hidden)]
+    pub fn submit_with(&self, request: Request, handoff: Handoff) -> Result<Pending, EngineError> {
+        Ok(self.queue(request, false, handoff)?.0)
     }
 
     /// Queues a request whose tokens come as they are made.
     pub fn stream(&self, request: Request) -> Result<Streaming, EngineError> {
-        let (pending, decoding) = self.queue(request, true)?;
+        self.stream_with(request, Handoff::default())
+    }
+
+    #[doc(hidden)]
+    pub fn stream_with(
+        &self,
+        request: Request,
+        handoff: Handoff,
+    ) -> Result<Streaming, EngineError> {
+        let (pending, decoding) = self.queue(request, true, handoff)?;
         Ok(Streaming::new(pending, decoding))
     }
 
@@ -148,13 +169,15 @@ impl Engine {
         &self,
         request: Request,
         streams: bool,
+        handoff: Handoff,
     ) -> Result<(Pending, Option<Decoding>), EngineError> {
         let request = Arc::new(self.validate(request)?);
+        self.board.lock().refusal.clone().map_or(Ok(()), Err)?;
         let arrival = self.arrivals.fetch_add(1, Ordering::Relaxed);
         let id = RequestId { priority: request.priority, arrival };
         let decoding = self.tokenizer.clone().map(|tokenizer| Decoding::new(tokenizer, &request));
         let (reply, events) = flume::unbounded();
-        let open = Box::new(Open::new(&request, decoding.clone(), streams, reply));
+        let open = Box::new(Open::new(&request, decoding.clone(), streams, handoff, reply));
         self.send(Command::Submit { id, request, open })?;
         Ok((
             Pending { handle: AbortHandle { id, commands: self.commands.clone() }, events },
@@ -203,7 +226,10 @@ impl Setup {
         }
         EngineInfo {
             model: self.model.clone(),
-            fingerprint: self.fingerprint.clone(),
+            initial_fingerprint: self
+                .schema
+                .fingerprint(&self.digests)
+                .expect("no tensor is missing"),
             numerics: self.executor.numerics(),
             device: self.executor.describe(),
             limits,
@@ -212,7 +238,7 @@ impl Setup {
         }
     }
 
-    fn scheduler_config(&self) -> SchedulerConfig {
+    pub(crate) fn scheduler_config(&self) -> SchedulerConfig {
         SchedulerConfig {
             max_num_seqs: self.max_num_seqs,
             max_num_batched_tokens: self.max_num_batched_tokens,

@@ -1,6 +1,7 @@
-//! Why a request has no output.
+//! Why a request has no output, or an operation did not happen.
 
 use rollick_core::RequestError;
+use rollick_model::WeightError;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -19,6 +20,24 @@ pub enum EngineError {
         "the results passed 1 GiB; lower n, max_tokens or logprobs, or narrow the sampling mask"
     )]
     TooLarge,
+    /// Only this request failed.
+    #[error("the prompt's KV did not come from the prefiller: {0}")]
+    Transfer(String),
+    /// The update was refused, and nothing changed.
+    #[error(transparent)]
+    Weights(#[from] WeightError),
+    #[error("the engine is paused; resume it first")]
+    Paused,
+    #[error("the engine is asleep; wake it up first")]
+    Asleep,
+    /// With the name of one tensor that it lacks.
+    #[error("a level 2 sleep dropped the weights, and no update has brought back {0}")]
+    NoWeights(String),
+    #[error("the engine was resumed before the pause had taken effect")]
+    Resumed,
+    /// It is still asleep, and may be woken later.
+    #[error("cannot wake up: {0}")]
+    Wake(String),
     /// The engine was dropped or has failed, and serves nothing more.
     #[error("the engine has stopped")]
     Stopped,

@@ -1,7 +1,10 @@
 //! One thread that owns the scheduler and the executor, and the handle that talks to it.
 
+mod control;
 mod engine;
 mod error;
+mod handoff;
+mod holds;
 mod observer;
 mod output;
 mod pending;
@@ -9,8 +12,10 @@ mod results;
 mod transcript;
 mod worker;
 
+pub use control::{Control, PauseMode, SleepLevel, Status, WeightUpdate, check_weight_version};
 pub use engine::{Engine, EngineInfo, Setup, random_seed};
 pub use error::EngineError;
+pub use handoff::{Handoff, HeldKv, KvError, KvImport};
 pub use observer::{Observer, SampleReport};
-pub use output::{Completion, Delta, Event, RequestOutput};
+pub use output::{Completion, Delta, Event, RequestOutput, WeightSpan};
 pub use pending::{AbortHandle, Pending, Streaming};

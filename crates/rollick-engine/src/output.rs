@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rollick_core::{Finish, FinishReason, StopReason, Token};
 
-use crate::EngineError;
 use crate::transcript::Decoding;
+use crate::{EngineError, HeldKv};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -17,6 +17,9 @@ pub struct RequestOutput {
     pub completions: Vec<Completion>,
     /// Prompt tokens that the first sample found in the prefix cache.
     pub cached_tokens: usize,
+    /// See [`Handoff::new`](crate::Handoff::new).
+    #[doc(hidden)]
+    pub kv: Option<Arc<HeldKv>>,
     pub(crate) decoding: Option<Decoding>,
 }
 
@@ -30,6 +33,16 @@ pub struct Completion {
     pub tokens: Vec<Token>,
     pub finish_reason: FinishReason,
     pub stop_reason: Option<StopReason>,
+    /// Which weights gave which of the tokens, in order.
+    pub weight_versions: Vec<WeightSpan>,
+}
+
+/// Tokens `start..end` of a sample came from the weights with this label.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WeightSpan {
+    pub version: Arc<str>,
+    pub start: usize,
+    pub end: usize,
 }
 
 impl Completion {
@@ -76,4 +89,6 @@ pub struct Delta {
     pub text: Option<String>,
     /// Set on the sample's last delta.
     pub finish: Option<Finish>,
+    /// Of the whole sample, on its last delta.
+    pub weight_versions: Vec<WeightSpan>,
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use rollick_core::RequestId;
 use rollick_text::TextStream;
@@ -36,6 +37,11 @@ impl Pending {
         self.events.recv().unwrap_or(Err(EngineError::Stopped)).map(whole)
     }
 
+    /// `None` if it is not done in time.
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<RequestOutput, EngineError>> {
+        Some(receive_within(&self.events, timeout)?.map(whole))
+    }
+
     /// [`Pending::wait`] for any async runtime.
     pub async fn output(self) -> Result<RequestOutput, EngineError> {
         self.events.recv_async().await.unwrap_or(Err(EngineError::Stopped)).map(whole)
@@ -48,6 +54,16 @@ impl Pending {
 
     pub fn abort_handle(&self) -> AbortHandle {
         self.handle.clone()
+    }
+}
+
+pub(crate) fn receive_within<T>(
+    receiver: &flume::Receiver<Result<T, EngineError>>,
+    timeout: Duration,
+) -> Option<Result<T, EngineError>> {
+    match receiver.recv_timeout(timeout) {
+        Err(flume::RecvTimeoutError::Timeout) => None,
+        received => Some(received.unwrap_or(Err(EngineError::Stopped))),
     }
 }
 

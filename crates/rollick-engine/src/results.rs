@@ -5,12 +5,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rollick_core::{
-    Finish, FinishReason, NonFinite, RequestId, SampleId, Sink, Token, ValidRequest,
+    Finish, FinishReason, Hold, NonFinite, RequestId, SampleId, Sink, Token, ValidRequest,
 };
 use rollick_text::TextStream;
 
+use crate::holds::Holds;
 use crate::transcript::Decoding;
-use crate::{Completion, Delta, EngineError, Event, Observer, RequestOutput, SampleReport};
+use crate::{
+    Completion, Delta, EngineError, Event, Handoff, Observer, RequestOutput, SampleReport,
+    WeightSpan,
+};
 
 pub(crate) type Reply = flume::Sender<Result<Event, EngineError>>;
 
@@ -37,6 +41,7 @@ pub(crate) struct Open {
     bytes: usize,
     running: HashMap<u32, Running>,
     streams: bool,
+    handoff: Handoff,
     reply: Reply,
 }
 
@@ -45,6 +50,7 @@ impl Open {
         request: &ValidRequest,
         decoding: Option<Decoding>,
         streams: bool,
+        handoff: Handoff,
         reply: Reply,
     ) -> Self {
         let completion = |index| Completion {
@@ -52,12 +58,14 @@ impl Open {
             tokens: Vec::new(),
             finish_reason: FinishReason::Abort,
             stop_reason: None,
+            weight_versions: Vec::new(),
         };
         let output = RequestOutput {
             prompt_token_ids: request.prompt.clone(),
             prompt_logprobs: request.prompt_logprobs.map(|_| Vec::new()),
             completions: (0..request.n).map(completion).collect(),
             cached_tokens: 0,
+            kv: None,
             decoding,
         };
         let (arrived, running) = (Instant::now(), HashMap::new());
@@ -69,13 +77,20 @@ impl Open {
             bytes: 0,
             running,
             streams,
+            handoff,
             reply,
         }
     }
+
+    pub fn refuse(self, error: EngineError) {
+        _ = self.reply.send(Err(error));
+    }
 }
 
-#[derive(Default)]
 pub(crate) struct Results {
+    pub holds: Holds,
+    /// Labels the tokens from now on.
+    pub weight_version: Arc<str>,
     pub observer: Option<Arc<dyn Observer>>,
     open: HashMap<RequestId, Open>,
     /// What is to be sent after this step.
@@ -83,8 +98,25 @@ pub(crate) struct Results {
 }
 
 impl Results {
+    pub fn new(holds: Holds, weight_version: Arc<str>) -> Self {
+        Self { holds, weight_version, observer: None, open: HashMap::new(), outbox: Vec::new() }
+    }
+
     pub fn open(&mut self, id: RequestId, open: Open) {
         self.open.insert(id, open);
+    }
+
+    pub fn open_requests(&self) -> Vec<RequestId> {
+        self.open.keys().copied().collect()
+    }
+
+    pub fn handoff(&self, id: RequestId) -> &Handoff {
+        &self.open[&id].handoff
+    }
+
+    /// Has the request answer with `error` once its samples have ended.
+    pub fn fail(&mut self, id: RequestId, error: EngineError) {
+        get(&mut self.open, id).error = Some(error);
     }
 
     pub fn deliver(&mut self) {
@@ -102,6 +134,17 @@ impl Results {
         if let Some(Finish { reason, stop_reason }) = finish.clone() {
             (completion.finish_reason, completion.stop_reason) = (reason, stop_reason);
         }
+        let spans = &mut completion.weight_versions;
+        match spans.last_mut() {
+            _ if token.is_none() => {}
+            Some(span) if span.version == self.weight_version => span.end += 1,
+            last => {
+                let (version, start) =
+                    (self.weight_version.clone(), last.map_or(0, |span| span.end));
+                spans.push(WeightSpan { version, start, end: start + 1 });
+            }
+        }
+        let weight_versions = if finish.is_some() { spans.clone() } else { Vec::new() };
         match self.outbox.last_mut() {
             _ if error.is_some() => {}
             _ if !*streams => completion.tokens.extend(token),
@@ -109,7 +152,7 @@ impl Results {
                 if delta.index == index && to.same_channel(reply) =>
             {
                 delta.tokens.extend(token);
-                delta.finish = finish;
+                (delta.finish, delta.weight_versions) = (finish, weight_versions);
             }
             _ => {
                 let delta = Delta {
@@ -118,6 +161,7 @@ impl Results {
                     tokens: Vec::from_iter(token),
                     text: None,
                     finish,
+                    weight_versions,
                 };
                 self.outbox.push((reply.clone(), Ok(Event::Delta(delta))));
             }
@@ -141,6 +185,22 @@ impl Sink for Results {
 
     fn prompt_token(&mut self, request: RequestId, token: Token) {
         get(&mut self.open, request).output.prompt_logprobs.get_or_insert_default().push(token);
+    }
+
+    fn unscore(&mut self, request: RequestId) {
+        get(&mut self.open, request).output.prompt_logprobs = Some(Vec::new());
+    }
+
+    fn import(&mut self, request: RequestId, hold: Option<Hold>) {
+        let sender = get(&mut self.open, request).handoff.import.take().expect("it asked for one");
+        if let Some(hold) = hold {
+            // If nobody listens, dropping the blocks has the request compute them.
+            _ = sender.send(self.holds.import(request, hold));
+        }
+    }
+
+    fn export(&mut self, request: RequestId, hold: Hold) {
+        get(&mut self.open, request).output.kv = Some(Arc::new(self.holds.export(hold)));
     }
 
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
@@ -176,9 +236,7 @@ impl Sink for Results {
     fn finish(&mut self, sample: SampleId, finish: Result<Finish, NonFinite>, cached: usize) {
         match finish {
             Ok(finish) => self.record(sample, None, Some(finish)),
-            Err(NonFinite) => {
-                get(&mut self.open, sample.request).error = Some(EngineError::NonFinite)
-            }
+            Err(NonFinite) => self.fail(sample.request, EngineError::NonFinite),
         }
         let open = get(&mut self.open, sample.request);
         let (running, now) = (open.running.remove(&sample.index), Instant::now());
@@ -221,8 +279,9 @@ mod tests {
         let limits = Limits { vocab_size: 2, max_model_len: 9, eos_token_ids: vec![] };
         let request = Request::new(vec![0], Default::default()).validate(&limits, 0).unwrap();
         let sample = SampleId { request: RequestId { priority: 0, arrival: 0 }, index: 0 };
-        let (mut results, (reply, output)) = (Results::default(), flume::bounded(1));
-        results.open(sample.request, Open::new(&request, None, false, reply));
+        let mut results = Results::new(Holds::new(std::sync::mpsc::channel().0), "".into());
+        let (reply, output) = flume::bounded(1);
+        results.open(sample.request, Open::new(&request, None, false, Handoff::default(), reply));
         results.admitted(sample);
         // Zeroed pages that nothing touches take no memory.
         let half = || Token { mask: vec![0; MAX_RESULT_BYTES / 8], ..Token::default() };

@@ -1,15 +1,18 @@
-//! The safetensors files of a model, mapped into memory.
+//! The safetensors files of a model.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
-use crate::{DType, ModelError, Tensor, json};
+use crate::tensor::Bytes;
+use crate::{DType, ModelError, NamedTensor, json};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -19,88 +22,78 @@ struct Index {
     weight_map: BTreeMap<String, PathBuf>,
 }
 
-struct Entry {
-    shard: usize,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: Range<usize>,
+struct Slice(Bytes, Range<usize>);
+
+impl AsRef<[u8]> for Slice {
+    fn as_ref(&self) -> &[u8] {
+        &(*self.0).as_ref()[self.1.clone()]
+    }
 }
 
-pub(crate) struct Checkpoint {
-    pub dir: PathBuf,
-    shards: Vec<(PathBuf, Mmap)>,
-    entries: BTreeMap<String, Entry>,
+/// Maps the files, for a model that is loaded at once.
+pub(crate) fn map(dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
+    // SAFETY: a map is sound while nobody rewrites the file. It is held only during loading.
+    tensors(dir, |path| Ok(Arc::new(unsafe { Mmap::map(&File::open(path)?) }?)))
 }
 
-impl Checkpoint {
-    pub fn open(dir: &Path) -> Result<Self, ModelError> {
-        let mut checkpoint = Self { dir: dir.into(), shards: Vec::new(), entries: BTreeMap::new() };
-        for name in shard_names(dir)? {
-            let path = dir.join(name);
-            checkpoint.add_shard(&path).map_err(|problem| ModelError::new(&path, problem))?;
+/// Copies the files into memory: a trainer may write them again before an update's turn comes.
+pub(crate) fn read(dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
+    tensors(dir, |path| Ok(Arc::new(std::fs::read(path)?)))
+}
+
+fn tensors(
+    dir: &Path,
+    open: impl Fn(&Path) -> io::Result<Bytes>,
+) -> Result<Vec<NamedTensor>, ModelError> {
+    let mut tensors = Vec::new();
+    for name in shard_names(dir)? {
+        let path = dir.join(name);
+        let shard = open(&path).map_err(|error| ModelError::new(&path, error))?;
+        add_shard(&shard, &mut tensors).map_err(|problem| ModelError::new(&path, problem))?;
+    }
+    Ok(tensors)
+}
+
+fn add_shard(shard: &Bytes, tensors: &mut Vec<NamedTensor>) -> Result<(), String> {
+    let bytes = (**shard).as_ref();
+    if bytes.starts_with(b"version https://git-lfs") {
+        return Err("this is a Git LFS pointer, not the weights; run `git lfs pull`".into());
+    }
+    let (header_len, metadata) = SafeTensors::read_metadata(bytes).map_err(|error| {
+        first_cut_tensor(bytes).map_or_else(
+            || format!("truncated, or not a safetensors file ({error})"),
+            |name| format!("truncated, in tensor {name:?}"),
+        )
+    })?;
+    let start = size_of::<u64>() + header_len;
+    for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
+        if !name.starts_with("model.") && !name.starts_with("lm_head") {
+            tracing::warn!("tensor {name:?} is not part of the language model, and is not loaded");
+            continue;
         }
-        Ok(checkpoint)
-    }
-
-    fn add_shard(&mut self, path: &Path) -> Result<(), String> {
-        // SAFETY: a map is sound while nobody rewrites the file. It is held only during loading.
-        let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-        let map = map.map_err(|error| error.to_string())?;
-        if map.starts_with(b"version https://git-lfs") {
-            return Err("this is a Git LFS pointer, not the weights; run `git lfs pull`".into());
-        }
-        let (header_len, metadata) = SafeTensors::read_metadata(&map)
-            .map_err(|error| format!("truncated, or not a safetensors file ({error})"))?;
-        let data = size_of::<u64>() + header_len;
-        for (name, info) in metadata.tensors() {
-            let entry = Entry {
-                shard: self.shards.len(),
-                dtype: info.dtype,
-                shape: info.shape.clone(),
-                bytes: data + info.data_offsets.0..data + info.data_offsets.1,
-            };
-            if self.entries.insert(name.clone(), entry).is_some() {
-                return Err(format!("tensor {name:?} is in another shard too"));
-            }
-        }
-        self.shards.push((path.into(), map));
-        Ok(())
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.entries.keys().map(String::as_str)
-    }
-
-    pub fn contains(&self, name: &str) -> bool {
-        self.entries.contains_key(name)
-    }
-
-    /// The vector or matrix of this name, which must have this shape.
-    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, ModelError> {
-        let missing = || ModelError::new(&self.dir, format!("tensor {name} is missing"));
-        let entry = self.entries.get(name).ok_or_else(missing)?;
-        let (path, map) = &self.shards[entry.shard];
-        let refuse = |problem| Err(ModelError::new(path, format!("tensor {name} {problem}")));
-        let dtype = match entry.dtype {
+        let dtype = match info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::BF16 => DType::Bf16,
             Dtype::F16 => DType::F16,
-            other => return refuse(format!("is {other}; only F32, BF16 and F16 are supported")),
+            other => {
+                return Err(format!(
+                    "tensor {name} is {other}; only F32, BF16 and F16 are supported"
+                ));
+            }
         };
-        if entry.shape != shape {
-            return refuse(format!(
-                "has shape {:?}, but config.json implies {shape:?}",
-                entry.shape
-            ));
-        }
-        let (&columns, outer) = shape.split_last().expect("a vector or a matrix");
-        Ok(Tensor {
-            dtype,
-            rows: outer.iter().product(),
-            columns,
-            bytes: &map[entry.bytes.clone()],
-        })
+        let data = Slice(shard.clone(), start + info.data_offsets.0..start + info.data_offsets.1);
+        tensors.push(NamedTensor { name, dtype, shape: info.shape.clone(), data: Arc::new(data) });
     }
+    Ok(())
+}
+
+/// The tensor in which a file with a whole header ends.
+fn first_cut_tensor(bytes: &[u8]) -> Option<String> {
+    let (header_len, rest) = bytes.split_first_chunk()?;
+    let (header, data) = rest.split_at_checked(u64::from_le_bytes(*header_len) as usize)?;
+    let metadata: safetensors::tensor::Metadata = serde_json::from_slice(header).ok()?;
+    let cut = metadata.tensors().into_iter().filter(|(_, info)| info.data_offsets.1 > data.len());
+    cut.min_by_key(|(_, info)| info.data_offsets).map(|(name, _)| name)
 }
 
 /// A single file wins over an index, as in transformers.

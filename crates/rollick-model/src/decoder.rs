@@ -75,6 +75,39 @@ impl<L, N> Decoder<L, N> {
         layers.chain([self.head()])
     }
 
+    /// Visits each weight with its counterpart in another form of the same model.
+    pub fn try_zip<M, O, C, E>(
+        &mut self,
+        other: &Decoder<M, O>,
+        context: &mut C,
+        linear: impl Fn(&mut L, &M, &mut C) -> Result<(), E>,
+        norm: impl Fn(&mut N, &O, &mut C) -> Result<(), E>,
+    ) -> Result<(), E> {
+        linear(&mut self.embedding, &other.embedding, context)?;
+        for (own, other) in self.layers.iter_mut().zip(&other.layers) {
+            norm(&mut own.attention_norm, &other.attention_norm, context)?;
+            linear(&mut own.qkv, &other.qkv, context)?;
+            if let (Some(own), Some(other)) = (&mut own.qk_norm, &other.qk_norm) {
+                norm(&mut own.q, &other.q, context)?;
+                norm(&mut own.k, &other.k, context)?;
+            }
+            linear(&mut own.output, &other.output, context)?;
+            norm(&mut own.mlp_norm, &other.mlp_norm, context)?;
+            linear(&mut own.gate_up, &other.gate_up, context)?;
+            linear(&mut own.down, &other.down, context)?;
+        }
+        if let (Some(own), Some(other)) = (&mut self.head, &other.head) {
+            linear(own, other, context)?;
+        }
+        norm(&mut self.final_norm, &other.final_norm, context)
+    }
+
+    pub fn linears_mut(&mut self) -> impl Iterator<Item = &mut L> {
+        let layers = self.layers.iter_mut();
+        let layers = layers.flat_map(|l| [&mut l.qkv, &mut l.output, &mut l.gate_up, &mut l.down]);
+        layers.chain([&mut self.embedding]).chain(&mut self.head)
+    }
+
     /// Converts each weight, as a back end does to pack it.
     pub fn try_map<M, O, E>(
         &self,

@@ -3,8 +3,13 @@
 mod checkpoint;
 mod config;
 mod decoder;
+mod digest;
 mod error;
+mod executor;
 mod json;
+mod linear;
+mod model;
+mod names;
 mod rope;
 mod tensor;
 #[cfg(feature = "testing")]
@@ -13,7 +18,11 @@ mod weights;
 
 pub use config::ModelConfig;
 pub use decoder::{Decoder, Ops, QkNorm};
+pub use digest::{Digest, Digests};
 pub use error::ModelError;
+pub use executor::ModelExecutor;
+pub use linear::{Linear, Norm, Output};
+pub use model::Model;
 pub use rope::Rope;
-pub use tensor::{DType, Tensor};
-pub use weights::{Linear, Model, Weights};
+pub use tensor::{DType, NamedTensor, Tensor};
+pub use weights::{Schema, WeightError, Weights};

@@ -15,7 +15,8 @@ fn tiny(overrides: Value) -> (TempDir, TinyModel) {
 }
 
 fn fingerprint(dir: &Path) -> Result<String, ModelError> {
-    Ok(Model::open(dir)?.weights()?.fingerprint)
+    let Model { schema, weights } = Model::open(dir)?;
+    Ok(schema.fingerprint(&weights.digests).unwrap())
 }
 
 #[track_caller]
@@ -43,7 +44,7 @@ fn an_unsupported_config_is_refused_by_name() {
         ("num_hidden_layers", json!(1u64 << 40), "num_hidden_layers"),
         ("hidden_size", json!("48"), "hidden_size"),
         ("head_dim", json!(15), "head_dim"),
-        ("vocab_size", json!(212), "model.embed_tokens.weight has shape [211, 48]"),
+        ("vocab_size", json!(212), "lm_head.weight has shape [211, 48]"),
         ("num_hidden_layers", json!(1), "model.layers.1."),
         ("attention_bias", json!(true), "q_proj.bias is missing"),
     ] {
@@ -60,7 +61,9 @@ fn a_broken_folder_is_refused_with_the_cause() {
     let (dir, weights) = (dir.path(), dir.path().join("model.safetensors"));
     let bytes = fs::read(&weights).unwrap();
     fs::write(&weights, &bytes[..bytes.len() - 1]).unwrap();
-    assert_refused(dir, "truncated");
+    assert_refused(dir, "truncated, in tensor \"model.norm.weight\"");
+    fs::write(&weights, &bytes[..20]).unwrap();
+    assert_refused(dir, "truncated, or not a safetensors file");
     fs::write(&weights, "version https://git-lfs.github.com/spec/v1\n").unwrap();
     assert_refused(dir, "git lfs pull");
     fs::remove_file(&weights).unwrap();

@@ -3,10 +3,10 @@
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 
-use rollick_core::{BLOCK_SIZE, Ceilings, Executor};
+use rollick_core::{BLOCK_SIZE, Ceilings};
 use rollick_cpu::{CpuConfig, CpuError, Isa};
 use rollick_cuda::{Cuda, CudaConfig, CudaError, KvSize, Target, ThreadOrder};
-use rollick_model::{ModelConfig, Weights};
+use rollick_model::{Model, ModelConfig, ModelExecutor};
 
 use crate::{Device, EngineConfig, LoadError};
 
@@ -101,18 +101,18 @@ impl Backend {
 
     pub(crate) fn executor(
         self,
-        model: &ModelConfig,
-        weights: &Weights,
+        Model { schema, weights }: &Model,
         config: &EngineConfig,
         sizes: &Sizes,
-    ) -> Result<Box<dyn Executor>, LoadError> {
+    ) -> Result<Box<dyn ModelExecutor>, LoadError> {
         let &Sizes { max_model_len, max_num_seqs, max_rows, threads, kv_blocks, decode_steps } =
             sizes;
+        let (model, decoder) = (&schema.config, schema.decoder(weights));
         Ok(match self {
             Self::Cpu(isa) => {
                 let cpu =
                     CpuConfig { isa, threads, max_num_seqs, max_model_len, max_rows, kv_blocks };
-                rollick_cpu::executor(model, &weights.decoder, &cpu)?
+                rollick_cpu::executor(model, &decoder, &cpu)?
             }
             Self::Cuda(cuda) => {
                 let by_share = config.gpu_memory_utilization.map(KvSize::Utilization);
@@ -126,7 +126,7 @@ impl Backend {
                     threads: threads
                         .unwrap_or(std::thread::available_parallelism().map_or(1, usize::from)),
                 };
-                cuda.executor(model, &weights.decoder, &config)?
+                cuda.executor(model, &decoder, &config)?
             }
         })
     }

@@ -81,4 +81,7 @@ pub struct EngineConfig {
     /// prefix (default: as many as the KV cache holds)
     #[arg(skip)]
     pub idle_cache_tokens: Option<usize>,
+    /// Labels the tokens that the loaded weights give (default: "default")
+    #[arg(skip)]
+    pub weight_version: Option<String>,
 }

@@ -23,14 +23,15 @@ mod load;
 
 pub use config::{Device, EngineConfig};
 pub use hub::model_dir;
-pub use load::{LoadError, load};
+pub use load::{LoadError, load, load_with_weights};
 pub use rollick_core::{
     Finish, FinishReason, Limits, Logprob, LogprobsMode, Request, RequestError, SamplingParams,
     Stats, StopReason, Token, derive_seed,
 };
 pub use rollick_engine::{
-    AbortHandle, Completion, Delta, Engine, EngineError, EngineInfo, Event, Observer, Pending,
-    RequestOutput, SampleReport, Streaming, random_seed,
+    AbortHandle, Completion, Control, Delta, Engine, EngineError, EngineInfo, Event, Observer,
+    PauseMode, Pending, RequestOutput, SampleReport, SleepLevel, Status, Streaming, WeightSpan,
+    WeightUpdate, random_seed,
 };
-pub use rollick_model::ModelError;
+pub use rollick_model::{DType, ModelError, NamedTensor, WeightError};
 pub use rollick_text::{ChatOptions, TextError, Tokenizer, ToolFormat};

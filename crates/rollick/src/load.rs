@@ -1,10 +1,11 @@
 //! Puts a model, a back end and an engine together.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use rollick_core::{BLOCK_SIZE, Limits};
-use rollick_engine::{Engine, Setup};
-use rollick_model::{Model, ModelConfig, ModelError};
+use rollick_engine::{Engine, Setup, check_weight_version};
+use rollick_model::{Model, ModelConfig, ModelError, NamedTensor};
 use rollick_text::{TextError, Tokenizer};
 
 use crate::backend::{Backend, Sizes};
@@ -30,25 +31,51 @@ pub enum LoadError {
 
 /// Starts an engine on `model`: a folder, or an `owner/name` on the Hugging Face Hub.
 pub fn load(model: &str, config: &EngineConfig) -> Result<Engine, LoadError> {
-    let (dir, name, config) = (model_dir(model)?, model.to_owned(), config.clone());
-    Engine::start(move || setup(&dir, name, &config))
+    let dir = model_dir(model)?;
+    start(Model::open(&dir)?, &dir, model, config)
 }
 
-fn setup(dir: &Path, name: String, config: &EngineConfig) -> Result<Setup, LoadError> {
-    let model = Model::open(dir)?;
-    let backend = Backend::open(config.device, &model.config)?;
-    let sizes = backend.sizes(config, &model.config)?;
+/// As [`load`], with all the weights from memory. The folder gives the config and the tokenizer.
+pub fn load_with_weights(
+    folder: &str,
+    tensors: Vec<NamedTensor>,
+    config: &EngineConfig,
+) -> Result<Engine, LoadError> {
+    let dir = Path::new(folder);
+    start(Model::with_tensors(dir, tensors)?, dir, folder, config)
+}
+
+fn start(model: Model, dir: &Path, name: &str, config: &EngineConfig) -> Result<Engine, LoadError> {
+    // The tensors are dropped on this thread, since their owner may need that.
+    let model = Arc::new(model);
+    let (lent, dir, name, config) =
+        (model.clone(), dir.to_owned(), name.to_owned(), config.clone());
+    Engine::start(move || setup(&lent, &dir, name, &config))
+}
+
+fn setup(
+    model: &Model,
+    dir: &Path,
+    name: String,
+    config: &EngineConfig,
+) -> Result<Setup, LoadError> {
+    let weight_version = config.weight_version.clone().unwrap_or("default".into());
+    check_weight_version(&weight_version).map_err(|error| LoadError::Config(error.to_string()))?;
+    let shape = &model.schema.config;
+    let backend = Backend::open(config.device, shape)?;
+    let sizes = backend.sizes(config, shape)?;
     let Sizes { max_model_len, max_num_seqs, max_rows, .. } = sizes;
     let tokenizer = Tokenizer::load(dir)?;
-    let weights = model.weights()?;
-    let executor = backend.executor(&model.config, &weights, config, &sizes)?;
-    let eos_token_ids = eos_token_ids(&model.config, tokenizer.as_ref());
+    let executor = backend.executor(model, config, &sizes)?;
+    let eos_token_ids = eos_token_ids(shape, tokenizer.as_ref());
     Ok(Setup {
         executor,
         tokenizer,
         model: name,
-        fingerprint: weights.fingerprint,
-        limits: Limits { vocab_size: model.config.vocab_size, max_model_len, eos_token_ids },
+        schema: Arc::new(model.schema.clone()),
+        digests: model.weights.digests.clone(),
+        weight_version,
+        limits: Limits { vocab_size: shape.vocab_size, max_model_len, eos_token_ids },
         max_num_seqs,
         max_num_batched_tokens: max_rows,
         max_idle_blocks: config.idle_cache_tokens.unwrap_or(usize::MAX) / BLOCK_SIZE,

@@ -72,8 +72,10 @@ pub(crate) trait Gpu {
     fn properties(&self) -> &Properties;
     fn memory(&self) -> Result<Memory, CudaError>;
 
-    /// Uninitialized memory, aligned to 256 bytes, that lives as long as `self`.
+    /// Uninitialized memory, aligned to 256 bytes, that lives until `free_all`.
     fn alloc(&mut self, bytes: usize) -> Result<DevicePtr, CudaError>;
+    /// Waits for all work, then frees all memory and graphs.
+    fn free_all(&mut self) -> Result<(), CudaError>;
     fn zero(&mut self, start: DevicePtr, bytes: usize) -> Result<(), CudaError>;
     /// Takes its own copy of `bytes`, of any size.
     fn upload(&mut self, to: DevicePtr, bytes: &[u8]) -> Result<(), CudaError>;
@@ -82,9 +84,38 @@ pub(crate) trait Gpu {
     /// Waits for the oldest download, and not for work queued after it.
     fn finish_download(&mut self) -> Result<Vec<u8>, CudaError>;
 
+    /// Waits for all work, and copies to the host. No other download may be pending.
+    fn read(&mut self, from: DevicePtr, bytes: usize) -> Result<Vec<u8>, CudaError> {
+        self.start_download(from, bytes)?;
+        self.finish_download()
+    }
+    /// A second stream, for the memory allocated so far. It does not wait for this one.
+    fn copier(&mut self) -> Result<Box<dyn Copier>, CudaError>;
+
     /// `params` is the kernel's one argument, a struct.
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError>;
     fn begin_capture(&mut self) -> Result<(), CudaError>;
     fn end_capture(&mut self) -> Result<Graph, CudaError>;
     fn replay(&mut self, graph: Graph) -> Result<(), CudaError>;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub start: DevicePtr,
+    pub bytes: usize,
+}
+
+/// Copies between spans of device memory and their bytes, end to end. Each call waits for its own.
+pub(crate) trait Copier: Send {
+    /// # Safety
+    /// The spans have not been freed.
+    unsafe fn download(&mut self, spans: &[Span]) -> Result<&[u8], CudaError>;
+
+    /// # Safety
+    /// The spans have not been freed, and no other work uses them.
+    unsafe fn upload(
+        &mut self,
+        spans: &[Span],
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> Result<(), CudaError>;
 }

@@ -38,7 +38,7 @@ pub(super) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
     let model = json!({
         "id": app.model_name, "object": "model", "created": unix_time(), "owned_by": "rollick",
         "root": info.model, "parent": null, "max_model_len": info.limits.max_model_len,
-        "permission": [], "fingerprint": info.fingerprint, "numerics": info.numerics,
+        "permission": [], "fingerprint": app.engine.status().fingerprint, "numerics": info.numerics,
     });
     Json(json!({"object": "list", "data": [model]}))
 }

@@ -188,10 +188,10 @@ fn likely_cause(kind: Kind, Rollout { origin, sample }: &Rollout, engine: &Engin
             "a smaller context (the line needs {needed} tokens and this engine has {context}; \
              see --max-model-len and --kv-cache-tokens)"
         )
-    } else if origin.fingerprint != engine.fingerprint {
+    } else if origin.fingerprint != engine.initial_fingerprint {
         format!(
             "other weights (the line is from {}, fingerprint {}, and this model has {})",
-            origin.model, origin.fingerprint, engine.fingerprint
+            origin.model, origin.fingerprint, engine.initial_fingerprint
         )
     } else if origin.numerics != engine.numerics {
         format!(

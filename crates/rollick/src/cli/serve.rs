@@ -8,16 +8,19 @@ use rollick_server::{Server, ServerConfig};
 pub struct Args {
     /// A model's folder, or its name on the Hugging Face Hub
     model: String,
+    /// The label that replies give the loaded weights (default: "default")
+    #[arg(long, value_name = "LABEL")]
+    weight_version: Option<String>,
     #[command(flatten)]
     server: ServerConfig,
     #[command(flatten)]
     engine: EngineConfig,
 }
 
-pub fn run(Args { model, server, engine }: Args) -> anyhow::Result<u8> {
+pub fn run(Args { model, weight_version, server, engine }: Args) -> anyhow::Result<u8> {
     let address = format!("{}:{}", server.host, server.port);
     // Before the model, so that a port in use is reported at once.
     let server = Server::bind(server).with_context(|| format!("cannot listen on {address}"))?;
-    server.run(crate::load(&model, &engine)?)?;
+    server.run(crate::load(&model, &EngineConfig { weight_version, ..engine })?)?;
     Ok(0)
 }

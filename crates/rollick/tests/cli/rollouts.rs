@@ -33,7 +33,7 @@ fn each_line_is_the_library_s_sample_for_its_derived_seed_in_input_order() {
         assert_eq!(line["token_limit"], CONTEXT - prompt.len());
         assert_eq!(line["eos_token_ids"], json!([EOS]));
         assert_eq!(line["model"], "model");
-        assert_eq!(line["fingerprint"], engine.info().fingerprint);
+        assert_eq!(line["fingerprint"], engine.info().initial_fingerprint);
         assert_eq!(line["numerics"], engine.info().numerics);
     }
 }

@@ -13,9 +13,26 @@ pub(super) enum Resource {
     Graph(sys::CUgraphExec),
 }
 
+impl Resource {
+    /// # Safety
+    /// Its context is entered, and no work uses it.
+    unsafe fn free(self) -> Result<(), DriverError> {
+        // SAFETY: it is consumed here, so it is freed once.
+        unsafe {
+            match self {
+                Self::Memory(start) => result::free_sync(start),
+                Self::Pinned(start) => result::free_host(start.cast()),
+                Self::Event(event) => result::event::destroy(event),
+                Self::Module(module) => result::module::unload(module),
+                Self::Graph(graph) => result::graph::exec_destroy(graph),
+            }
+        }
+    }
+}
+
 /// The primary context is the one that torch uses, so the two can share a process.
 pub(super) struct Context {
-    device: sys::CUdevice,
+    pub device: sys::CUdevice,
     handle: sys::CUcontext,
     pub stream: sys::CUstream,
     resources: Vec<Resource>,
@@ -75,6 +92,16 @@ impl Context {
         Ok(event)
     }
 
+    pub fn free_memory_and_graphs(&mut self) -> Result<(), DriverError> {
+        let chosen =
+            |resource: &mut _| matches!(resource, Resource::Memory(_) | Resource::Graph(_));
+        // SAFETY: each handle is ours and is freed once, after the work that uses it has ended.
+        unsafe {
+            result::stream::synchronize(self.stream)?;
+            self.resources.extract_if(.., chosen).try_for_each(|resource| resource.free())
+        }
+    }
+
     /// Goes on past errors: after a kernel's fault, every call fails.
     fn free_all(&mut self) {
         let Ok(_entered) = self.enter() else { return };
@@ -91,13 +118,7 @@ impl Context {
             }
             let _ = result::stream::synchronize(self.stream);
             for resource in self.resources.drain(..).rev() {
-                let _ = match resource {
-                    Resource::Memory(start) => result::free_sync(start),
-                    Resource::Pinned(start) => result::free_host(start.cast()),
-                    Resource::Event(event) => result::event::destroy(event),
-                    Resource::Module(module) => result::module::unload(module),
-                    Resource::Graph(graph) => result::graph::exec_destroy(graph),
-                };
+                let _ = resource.free();
             }
             let _ = result::stream::destroy(self.stream);
         }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod context;
+mod copier;
 mod device;
 mod nvrtc;
 mod transfer;
@@ -17,7 +18,7 @@ use self::context::{Context, Resource};
 use self::device::Device;
 use self::nvrtc::{Binary, Nvrtc};
 use self::transfer::{Downloads, Uploads};
-use super::{DevicePtr, Gpu, Graph, Launch, MAX_SHARED_BYTES, Memory, Properties};
+use super::{Copier, DevicePtr, Gpu, Graph, Launch, MAX_SHARED_BYTES, Memory, Properties};
 use crate::CudaError;
 
 /// CUDA's limit on a kernel's arguments.
@@ -138,6 +139,12 @@ impl Gpu for Driver {
         }
     }
 
+    fn free_all(&mut self) -> Result<(), CudaError> {
+        let _entered = self.enter_outside_capture("free_all")?;
+        self.graphs.clear();
+        Ok(self.context.free_memory_and_graphs()?)
+    }
+
     fn zero(&mut self, start: DevicePtr, bytes: usize) -> Result<(), CudaError> {
         let _entered = self.enter_outside_capture("zero")?;
         if bytes > 0 {
@@ -160,6 +167,10 @@ impl Gpu for Driver {
     fn finish_download(&mut self) -> Result<Vec<u8>, CudaError> {
         let _entered = self.enter_outside_capture("finish_download")?;
         self.downloads.finish()
+    }
+
+    fn copier(&mut self) -> Result<Box<dyn Copier>, CudaError> {
+        Ok(Box::new(copier::SideStream::new(Context::new(self.context.device)?)))
     }
 
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError> {

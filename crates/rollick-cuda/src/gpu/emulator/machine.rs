@@ -26,6 +26,7 @@ unsafe extern "C" {
     safe fn rollick_emulator_new(reverse: bool, max_shared: usize) -> Option<NonNull<c_void>>;
     fn rollick_emulator_delete(machine: NonNull<c_void>);
     fn rollick_emulator_alloc(machine: NonNull<c_void>, bytes: usize) -> DevicePtr;
+    fn rollick_emulator_free_all(machine: NonNull<c_void>);
     fn rollick_emulator_zero(start: *mut u8, bytes: usize);
     fn rollick_emulator_run(
         machine: NonNull<c_void>,
@@ -50,7 +51,7 @@ pub(super) struct Machine {
     raw: NonNull<c_void>,
     kernels: HashMap<&'static [u8], &'static Kernel>,
     /// Sizes by start.
-    allocations: BTreeMap<DevicePtr, usize>,
+    pub allocations: BTreeMap<DevicePtr, usize>,
 }
 
 impl Machine {
@@ -86,6 +87,12 @@ impl Machine {
         Ok(start)
     }
 
+    pub fn free_all(&mut self) {
+        self.allocations.clear();
+        // SAFETY: the machine is alive, and no range of its memory is borrowed.
+        unsafe { rollick_emulator_free_all(self.raw) }
+    }
+
     /// The range, which must lie inside one allocation.
     pub fn bytes(&mut self, start: DevicePtr, len: usize) -> Result<&mut [u8], CudaError> {
         match self.allocations.range(..=start).next_back() {
@@ -94,7 +101,7 @@ impl Machine {
                 Ok(unsafe { std::slice::from_raw_parts_mut(start as *mut u8, len) })
             }
             _ if len == 0 => Ok(&mut []),
-            _ => Err(CudaError::Failed(format!("no allocation holds {len} bytes at {start:#x}"))),
+            _ => Err(unallocated(start, len)),
         }
     }
 
@@ -140,6 +147,10 @@ impl Machine {
         let error = unsafe { CStr::from_ptr(error) }.to_string_lossy();
         Err(CudaError::Failed(format!("kernel {name}: {error}")))
     }
+}
+
+pub(super) fn unallocated(start: DevicePtr, len: usize) -> CudaError {
+    CudaError::Failed(format!("no allocation holds {len} bytes at {start:#x}"))
 }
 
 impl Drop for Machine {

@@ -1,6 +1,7 @@
 //! A GPU on the CPU, for tests. Work runs as late as a GPU could run it, so that host code which
 //! counts on anything earlier fails here too.
 
+mod copier;
 mod machine;
 #[cfg(test)]
 mod tests;
@@ -9,7 +10,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use self::machine::{Call, Kernel, Machine};
-use super::{DevicePtr, Gpu, Graph, Launch, Memory, Properties, ThreadOrder};
+use super::{Copier, DevicePtr, Gpu, Graph, Launch, Memory, Properties, ThreadOrder};
 use crate::CudaError;
 
 /// A real queue is finite too.
@@ -131,6 +132,16 @@ impl Gpu for Emulator {
         self.machine.alloc(bytes)
     }
 
+    fn free_all(&mut self) -> Result<(), CudaError> {
+        self.allow("free_all")?;
+        while !self.queue.is_empty() {
+            self.run_oldest()?;
+        }
+        self.graphs.clear();
+        self.machine.free_all();
+        Ok(())
+    }
+
     fn zero(&mut self, start: DevicePtr, bytes: usize) -> Result<(), CudaError> {
         self.machine.bytes(start, bytes)?;
         self.enqueue("zero", Work::Zero(start, bytes))
@@ -154,6 +165,11 @@ impl Gpu for Emulator {
                 None => self.run_oldest()?,
             }
         }
+    }
+
+    fn copier(&mut self) -> Result<Box<dyn Copier>, CudaError> {
+        let allocations = self.machine.allocations.clone();
+        Ok(Box::new(copier::SideStream { allocations, staging: Vec::new() }))
     }
 
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError> {

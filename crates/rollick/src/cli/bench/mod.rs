@@ -55,8 +55,8 @@ struct Row {
 pub fn run(args: Args) -> anyhow::Result<u8> {
     let workloads = if args.workload.is_empty() { &Workload::USUAL[..] } else { &args.workload };
     let model = Model::open(&crate::model_dir(&args.model)?)?;
-    let backend = Backend::open(args.engine.device, &model.config)?;
-    let costs = Costs::new(model, backend.is_gpu())?;
+    let backend = Backend::open(args.engine.device, &model.schema.config)?;
+    let costs = Costs::new(model, backend.is_gpu());
     let before = backend.measure_ceilings(&args.engine)?;
 
     let engine = crate::load(&args.model, &args.engine)?;

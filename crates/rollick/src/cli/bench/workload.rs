@@ -2,7 +2,7 @@
 
 use crate::{Request, SamplingParams};
 use rollick_core::Ceilings;
-use rollick_model::{Linear, Model, ModelConfig, ModelError};
+use rollick_model::{Linear, Model, ModelConfig};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -36,15 +36,15 @@ pub struct Costs {
 }
 
 impl Costs {
-    pub fn new(model: Model, gpu: bool) -> Result<Self, ModelError> {
-        let config = model.config.clone();
+    pub fn new(model: Model, gpu: bool) -> Self {
+        let config = model.schema.config.clone();
         let (weight_bytes, kv_bytes) = if gpu {
             let parameters = config.layer_parameters() + config.vocab_size * config.hidden_size;
             (2 * parameters, 4 * config.kv_size())
         } else {
-            (model.weights()?.decoder.products().map(Linear::stored_bytes).sum(), 0)
+            (model.schema.decoder(&model.weights).products().map(Linear::stored_bytes).sum(), 0)
         };
-        Ok(Self { config, weight_bytes, kv_bytes })
+        Self { config, weight_bytes, kv_bytes }
     }
 }
 

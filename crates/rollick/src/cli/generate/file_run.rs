@@ -123,7 +123,7 @@ impl Plan<'_> {
             sample,
             seed: self.sample_seed(prompt, sample),
             model: self.model.clone(),
-            fingerprint: self.engine.fingerprint.clone(),
+            fingerprint: self.engine.initial_fingerprint.clone(),
             numerics: self.engine.numerics.clone(),
             params: self.params.clone(),
             token_limit: prompt.token_limit,

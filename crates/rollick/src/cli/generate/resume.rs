@@ -94,7 +94,7 @@ fn check_cut_line(line: &[u8], expected: Option<&Origin>) -> Result<()> {
 /// In an order in which no change is named for what an earlier one caused.
 fn check_run(stored: &Origin, plan: &Plan) -> Result<()> {
     let (engine, old, new) = (plan.engine, &stored.run.digests, &plan.input.digests);
-    let (was, now) = (&stored.fingerprint, &engine.fingerprint);
+    let (was, now) = (&stored.fingerprint, &engine.initial_fingerprint);
     ensure!(was == now, "the weights changed: their fingerprint was {was} and is now {now}");
     let (was, now) = (&stored.numerics, &engine.numerics);
     ensure!(

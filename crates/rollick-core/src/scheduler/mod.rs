@@ -4,10 +4,15 @@
 //! of priority and arrival, and then on waiting ones. Samples of one prompt find each other's KV
 //! in the prefix cache, whether or not they came in one request.
 
-use std::collections::{BTreeMap, VecDeque};
+mod handoff;
+mod interrupt;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 
+pub use self::handoff::Hold;
+use self::handoff::Import;
 use crate::pool::BlockPool;
 use crate::sequence::{Hit, Sequence};
 use crate::{
@@ -52,6 +57,15 @@ pub trait Sink {
     /// The next scored token of the prompt, from the second on.
     fn prompt_token(&mut self, request: RequestId, token: Token);
 
+    /// The prompt's scores so far are void, and will come again.
+    fn unscore(&mut self, request: RequestId);
+
+    /// Blocks to fill before [`Scheduler::end_import`], or `None` if the request needs none.
+    fn import(&mut self, request: RequestId, hold: Option<Hold>);
+
+    /// The prompt's KV. It comes just before the request's last `finish`.
+    fn export(&mut self, request: RequestId, hold: Hold);
+
     /// Returns the stop string that the token completes, if any.
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String>;
 
@@ -65,9 +79,9 @@ pub trait Sink {
 pub struct Stats {
     pub running: usize,
     pub waiting: usize,
-    /// Blocks that samples hold, not those that are only cached.
+    /// Blocks that samples and transfers hold, not those that are only cached.
     pub kv_blocks_held: usize,
-    /// Blocks that have ever been written.
+    /// Blocks that have been written since the start or the last sleep.
     pub kv_blocks_touched: usize,
     /// Steps that replayed a graph, and the rest.
     pub graph_steps: u64,
@@ -81,7 +95,7 @@ pub struct Stats {
     /// Tokens looked up in the prefix cache, and those found.
     pub prefix_cache_queries: u64,
     pub prefix_cache_hits: u64,
-    /// The same for KV that another server computed. A lone server has none.
+    /// Tokens whose KV was asked of another engine, and those that came.
     pub external_cache_queries: u64,
     pub external_cache_hits: u64,
 }
@@ -118,6 +132,9 @@ pub struct Scheduler {
     running: BTreeMap<SampleId, Sequence>,
     free_slots: Vec<Slot>,
     in_flight: VecDeque<Launch>,
+    /// With the count of their unfinished samples.
+    exports: HashMap<RequestId, usize>,
+    imports: HashMap<RequestId, Import>,
     counters: Stats,
 }
 
@@ -130,6 +147,8 @@ impl Scheduler {
             running: BTreeMap::new(),
             free_slots: (0..config.max_num_seqs).rev().collect(),
             in_flight: VecDeque::new(),
+            exports: HashMap::new(),
+            imports: HashMap::new(),
             counters: Stats::default(),
         }
     }
@@ -164,7 +183,8 @@ impl Scheduler {
         }
     }
 
-    /// The next plan, or `None` if the executor is full or no row can run until an output comes.
+    /// The next plan, or `None` if the executor is full or no row can run until an output or a
+    /// [`Hold`] comes back.
     pub fn schedule(&mut self, sink: &mut impl Sink) -> Option<StepPlan> {
         if self.in_flight.len() == self.config.capacity.max_in_flight {
             return None;
@@ -205,7 +225,10 @@ impl Scheduler {
             let picks = if part.picks > 0 { picks.next().expect("a result") } else { Vec::new() };
             match self.take_results(&part, scores, picks, sink) {
                 Ok(None) => {}
-                Ok(Some(finish)) => self.end_running(part.sample, Ok(finish), sink),
+                Ok(Some(finish)) => {
+                    self.export_if_last(part.sample, sink);
+                    self.end_running(part.sample, Ok(finish), sink);
+                }
                 Err(error) => self.end_request(part.sample.request, Err(error), sink),
             }
             self.retire_if_done(part.sample);
@@ -238,19 +261,22 @@ impl Scheduler {
 
     /// Sends the last running sample back to wait, unless a step in flight uses its blocks.
     fn preempt_last(&mut self) -> bool {
-        let Some(last) = self.running.last_entry().filter(|last| !last.get().in_flight()) else {
-            return false;
-        };
-        let (id, mut sequence) = last.remove_entry();
-        sequence.release(&mut self.pool);
-        self.free_slots.push(sequence.slot);
-        self.waiting.insert(id, sequence);
+        let last = self.running.last_key_value().filter(|(_, last)| !last.in_flight());
+        let Some((&id, _)) = last else { return false };
+        self.suspend(id);
         self.counters.preemptions += 1;
         true
     }
 
+    fn suspend(&mut self, id: SampleId) {
+        let mut sequence = self.running.remove(&id).expect("the sample runs");
+        sequence.release(&mut self.pool);
+        self.free_slots.push(sequence.slot);
+        self.waiting.insert(id, sequence);
+    }
+
     fn admit_waiting(&mut self, draft: &mut Draft, sink: &mut impl Sink) {
-        // Samples that wait one step for a sibling's prefill keep their claim on a slot.
+        // Samples that wait for a sibling's prefill or for a transfer keep their claim on a slot.
         let mut reserved = 0;
         let mut after = Bound::Unbounded;
         while self.budget(draft) > 0 && self.free_slots.len() > reserved {
@@ -259,6 +285,12 @@ impl Scheduler {
                 break;
             };
             after = Bound::Excluded(id);
+            let import = self.imports.get(&id.request).copied();
+            let past_request = Bound::Excluded(*id.request.samples().end());
+            if import == Some(Import::Loading) {
+                (reserved, after) = (reserved + 1, past_request);
+                continue;
+            }
             let mut hit = sequence.lookup(&self.pool);
             if hit.tail.is_some_and(|tail| draft.unwritten_tails.contains(&tail)) {
                 reserved += 1;
@@ -269,6 +301,10 @@ impl Scheduler {
             let needed = sequence.blocks_short(sequence.known()) - shared + self.running.len();
             if needed > self.pool.available() {
                 break;
+            }
+            if import.is_some() && self.begin_import(id, &hit, sink) {
+                (reserved, after) = (reserved + 1, past_request);
+                continue;
             }
             hit.tail = hit.tail.filter(|_| needed < self.pool.available());
             self.admit(id, hit, draft);
@@ -293,7 +329,8 @@ impl Scheduler {
             sequence.cached = Some(sequence.computed);
             self.counters.prompt_tokens += if id.index == 0 { sequence.known() as u64 } else { 0 };
             self.counters.prefix_cache_queries += sequence.known() as u64;
-            self.counters.prefix_cache_hits += sequence.computed as u64;
+            self.counters.prefix_cache_hits +=
+                sequence.computed.saturating_sub(sequence.imported) as u64;
         }
         sequence.slot = self.free_slots.pop().expect("a slot is free");
         draft.plan.slot_inits.push(SlotInit {
@@ -404,6 +441,8 @@ impl Scheduler {
         finish: Result<Finish, NonFinite>,
         sink: &mut impl Sink,
     ) {
+        self.exports.remove(&id);
+        self.imports.remove(&id);
         for (sample, sequence) in self.waiting.extract_if(id.samples(), |_, _| true) {
             sink.finish(sample, finish.clone(), sequence.cached.unwrap_or(0));
         }

@@ -1,0 +1,107 @@
+//! Prompts whose KV goes to another engine, or comes from one.
+//!
+//! What is handed over is what the samples of a prompt share: every position but the last.
+//! Imported blocks enter the prefix cache, where the request's samples then find them.
+
+use super::{RequestId, SampleId, Scheduler, Sink};
+use crate::sequence::Hit;
+use crate::{BLOCK_SIZE, BlockId};
+
+/// References to a prompt's blocks, which nothing evicts or writes until they are given back.
+#[derive(Debug)]
+#[must_use = "its blocks are lost unless the scheduler gets it back"]
+pub struct Hold {
+    blocks: Vec<BlockId>,
+    filled: usize,
+    tokens: usize,
+}
+
+impl Hold {
+    pub fn blocks(&self) -> &[BlockId] {
+        &self.blocks
+    }
+
+    /// How many of the blocks already have their KV.
+    pub fn filled(&self) -> usize {
+        self.filled
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    fn missing_tokens(&self) -> usize {
+        self.tokens - self.filled * BLOCK_SIZE
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Import {
+    Wanted,
+    Loading,
+}
+
+impl Scheduler {
+    /// Has a request that was just added end with a [`Sink::export`], unless it is aborted.
+    pub fn export(&mut self, id: RequestId) {
+        self.exports.insert(id, self.waiting.range(id.samples()).count());
+    }
+
+    /// Has a request that was just added ask for its KV, when its turn comes, by [`Sink::import`].
+    pub fn import(&mut self, id: RequestId) {
+        self.imports.insert(id, Import::Wanted);
+    }
+
+    /// Lets the request run. Unless its blocks were `loaded`, it computes them.
+    pub fn end_import(&mut self, id: RequestId, hold: Hold, loaded: bool) {
+        self.imports.remove(&id);
+        if let Some((_, sequence)) = self.waiting.range_mut(id.samples()).next().filter(|_| loaded)
+        {
+            sequence.publish_prompt(&hold.blocks, &mut self.pool);
+            sequence.imported = hold.missing_tokens();
+            self.counters.external_cache_hits += sequence.imported as u64;
+        }
+        self.release(hold);
+    }
+
+    pub fn release(&mut self, hold: Hold) {
+        hold.blocks.into_iter().rev().for_each(|block| self.pool.release(block));
+    }
+
+    /// Takes blocks for what `hit` lacks. False if the sample has nothing to wait for.
+    pub(super) fn begin_import(&mut self, id: SampleId, hit: &Hit, sink: &mut impl Sink) -> bool {
+        let sequence = &self.waiting[&id];
+        let (tokens, filled) = (sequence.tail().end, hit.blocks.len());
+        // Scoring needs every row's logits, which KV cannot give.
+        if hit.tail.is_some() || filled * BLOCK_SIZE == tokens || !sequence.unscored.is_empty() {
+            self.imports.remove(&id.request);
+            sink.import(id.request, None);
+            return false;
+        }
+        let mut blocks = hit.blocks.clone();
+        blocks.iter().for_each(|&block| self.pool.share(block));
+        blocks.resize_with(tokens.div_ceil(BLOCK_SIZE), || self.pool.allocate());
+        let hold = Hold { blocks, filled, tokens };
+        self.counters.external_cache_queries += hold.missing_tokens() as u64;
+        self.imports.insert(id.request, Import::Loading);
+        sink.import(id.request, Some(hold));
+        true
+    }
+
+    /// The last sample to end exports: an earlier hold could leave its siblings no room to run.
+    pub(super) fn export_if_last(&mut self, id: SampleId, sink: &mut impl Sink) {
+        let Some(unfinished) = self.exports.get_mut(&id.request) else { return };
+        *unfinished -= 1;
+        if *unfinished > 0 {
+            return;
+        }
+        self.exports.remove(&id.request);
+        let sequence = &self.running[&id];
+        if !sequence.stale {
+            let tokens = sequence.tail().end;
+            let blocks = sequence.blocks[..tokens.div_ceil(BLOCK_SIZE)].to_vec();
+            blocks.iter().for_each(|&block| self.pool.share(block));
+            sink.export(id.request, Hold { filled: blocks.len(), blocks, tokens });
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! What a training loop does to an engine between rollouts.
+
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
+
+use rollick_core::RequestError;
+use rollick_model::{Model, ModelError, NamedTensor, Weights};
+
+use crate::pending::receive_within;
+use crate::worker::{Command, Operation};
+use crate::{Engine, EngineError};
+
+const MAX_VERSION_CHARS: usize = 256;
+
+/// What a pause or a sleep does with the requests in progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PauseMode {
+    /// They end with their tokens so far. New ones are refused.
+    Abort,
+    /// They finish first. New ones are refused.
+    Wait,
+    /// They stop where they are and go on later. New ones wait with them.
+    Keep,
+}
+
+impl FromStr for PauseMode {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "abort" => Ok(Self::Abort),
+            "wait" => Ok(Self::Wait),
+            "keep" => Ok(Self::Keep),
+            _ => Err(format!("must be abort, wait or keep, got {name:?}")),
+        }
+    }
+}
+
+/// What a sleep does with the weights. It always frees the KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SleepLevel {
+    /// Level 1: they wait in host memory.
+    Offload,
+    /// Level 2: they are dropped, and updates must bring every tensor back.
+    Discard,
+}
+
+impl TryFrom<u8> for SleepLevel {
+    type Error = String;
+
+    fn try_from(level: u8) -> Result<Self, String> {
+        match level {
+            1 => Ok(Self::Offload),
+            2 => Ok(Self::Discard),
+            _ => Err(format!("must be 1 or 2, got {level}")),
+        }
+    }
+}
+
+/// New values for some or all of the model's tensors.
+///
+/// Build it with `..Default::default()`: later releases may add fields.
+#[derive(Clone, Default)]
+pub struct WeightUpdate {
+    pub tensors: Vec<NamedTensor>,
+    /// Labels the tokens that these weights give. `None` is their fingerprint.
+    pub version: Option<String>,
+    /// Refuses the update if it lacks a tensor.
+    pub complete: bool,
+}
+
+/// The weights in use, and whether the engine serves.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    pub weight_version: Arc<str>,
+    /// Equal to that of an engine that loaded these weights. Empty while some are dropped.
+    pub fingerprint: String,
+    pub paused: bool,
+    pub sleeping: bool,
+}
+
+/// An operation that the engine has queued.
+///
+/// Dropping it withdraws an update that has not begun, and waits for one that has. Either way, the
+/// engine is then done with the tensors. Other operations go ahead regardless.
+#[must_use = "the operation may not have happened yet"]
+pub struct Control {
+    done: flume::Receiver<Result<(), EngineError>>,
+    weights: Arc<Mutex<Option<Weights>>>,
+    commands: mpsc::Sender<Command>,
+}
+
+impl Control {
+    pub fn wait(self) -> Result<(), EngineError> {
+        self.done.recv().unwrap_or(Err(EngineError::Stopped))
+    }
+
+    /// `None` if it is not done in time.
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<(), EngineError>> {
+        receive_within(&self.done, timeout)
+    }
+
+    /// [`Control::wait`] for any async runtime.
+    pub async fn done(self) -> Result<(), EngineError> {
+        self.done.recv_async().await.unwrap_or(Err(EngineError::Stopped))
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        let weights = self.weights.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if weights.is_some() {
+            _ = self.commands.send(Command::Withdraw);
+        }
+    }
+}
+
+#[doc(hidden)]
+pub fn check_weight_version(label: &str) -> Result<(), RequestError> {
+    if (1..=MAX_VERSION_CHARS).contains(&label.chars().count()) {
+        return Ok(());
+    }
+    let problem = format!("must have 1 to {MAX_VERSION_CHARS} characters");
+    Err(RequestError { param: "weight_version", problem })
+}
+
+impl Engine {
+    pub fn status(&self) -> Status {
+        self.board.lock().status.clone()
+    }
+
+    /// Checks every name, shape and value on this thread, then queues the update: all or nothing.
+    ///
+    /// Without a pause, requests submitted before it finish on the old weights, and later ones wait
+    /// for the new. It empties the prefix cache. The tensors must not change until it is done.
+    pub fn update_weights(&self, update: WeightUpdate) -> Result<Control, EngineError> {
+        let WeightUpdate { tensors, version, complete } = update;
+        version.as_deref().map(check_weight_version).transpose()?;
+        if tensors.is_empty() {
+            let problem = "has no tensor of the model".into();
+            return Err(RequestError { param: "the update", problem }.into());
+        }
+        let weights = Arc::new(Mutex::new(Some(self.schema.check_update(tensors, complete)?)));
+        Ok(self.operate(Operation::Update { weights: weights.clone(), version }, weights))
+    }
+
+    /// Reads a checkpoint's tensors for a [`WeightUpdate`]. Its config.json, if any, must agree.
+    pub fn read_weights(&self, dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
+        Model::read_update(&self.schema.config, dir)
+    }
+
+    /// Stops serving until [`Engine::resume`]. It is done once no step runs.
+    ///
+    /// `clear_cache` forgets all KV, which kept requests then compute again. Without it, they go on
+    /// after an update with their old KV, and are outside the replay promise.
+    pub fn pause(&self, mode: PauseMode, clear_cache: bool) -> Control {
+        self.operate(Operation::Pause { mode, clear_cache }, Arc::default())
+    }
+
+    pub fn resume(&self) -> Control {
+        self.operate(Operation::Resume, Arc::default())
+    }
+
+    /// Frees memory until [`Engine::wake_up`]. Updates work meanwhile, and take none of a GPU's.
+    pub fn sleep(&self, level: SleepLevel, mode: PauseMode) -> Control {
+        self.operate(Operation::Sleep { level, mode }, Arc::default())
+    }
+
+    pub fn wake_up(&self) -> Control {
+        self.operate(Operation::Wake, Arc::default())
+    }
+
+    fn operate(&self, operation: Operation, weights: Arc<Mutex<Option<Weights>>>) -> Control {
+        let (reply, done) = flume::bounded(1);
+        // A stopped engine drops the reply's sender, which is how the caller hears of it.
+        _ = self.commands.send(Command::Operate(operation, reply));
+        Control { done, weights, commands: self.commands.clone() }
+    }
+}

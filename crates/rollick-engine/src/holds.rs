@@ -1,0 +1,106 @@
+//! The engine's side of the blocks that transfers hold.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+
+use rollick_core::{Hold, KvStore, RequestId, Scheduler};
+
+use crate::handoff::{Access, HeldKv, KvImport};
+use crate::worker::Command;
+
+#[derive(Default)]
+pub(crate) enum Outcome {
+    #[default]
+    Dropped,
+    Loaded,
+    Failed(String),
+}
+
+/// Revokes access when it is dropped. That waits for at most one copy.
+struct Guard(Access);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}
+
+struct Entry {
+    guard: Guard,
+    hold: Hold,
+    /// The request that waits, and what tells its transfer of a revocation.
+    import: Option<(RequestId, flume::Sender<()>)>,
+}
+
+pub(crate) struct Holds {
+    /// The cache, and the fingerprint of the weights. `None` during a sleep.
+    pub source: Option<(Arc<dyn KvStore>, Arc<str>)>,
+    entries: HashMap<u64, Entry>,
+    imports: HashMap<RequestId, u64>,
+    serial: u64,
+    commands: mpsc::Sender<Command>,
+}
+
+impl Holds {
+    pub fn new(commands: mpsc::Sender<Command>) -> Self {
+        Self { source: None, entries: HashMap::new(), imports: HashMap::new(), serial: 0, commands }
+    }
+
+    pub fn export(&mut self, hold: Hold) -> HeldKv {
+        self.lend(hold, None)
+    }
+
+    pub fn import(&mut self, request: RequestId, hold: Hold) -> KvImport {
+        let ((sender, alive), first_block) = (flume::bounded(0), hold.filled());
+        let held = self.lend(hold, Some((request, sender)));
+        self.imports.insert(request, held.id);
+        KvImport { held, first_block, written_blocks: 0, alive }
+    }
+
+    /// Returns the request that must fail, and why. A hold that was revoked is no error.
+    pub fn release(
+        &mut self,
+        id: u64,
+        outcome: Outcome,
+        scheduler: &mut Scheduler,
+    ) -> Option<(RequestId, String)> {
+        let Entry { guard, hold, import } = self.entries.remove(&id)?;
+        drop(guard);
+        let Some((request, _)) = import else {
+            scheduler.release(hold);
+            return None;
+        };
+        self.imports.remove(&request);
+        scheduler.end_import(request, hold, matches!(outcome, Outcome::Loaded));
+        if let Outcome::Failed(cause) = outcome { Some((request, cause)) } else { None }
+    }
+
+    pub fn revoke_import(&mut self, request: RequestId, scheduler: &mut Scheduler) {
+        if let Some(&id) = self.imports.get(&request) {
+            self.release(id, Outcome::Dropped, scheduler);
+        }
+    }
+
+    pub fn revoke_all(&mut self, scheduler: &mut Scheduler) {
+        for id in Vec::from_iter(self.entries.keys().copied()) {
+            self.release(id, Outcome::Dropped, scheduler);
+        }
+    }
+
+    fn lend(&mut self, hold: Hold, import: Option<(RequestId, flume::Sender<()>)>) -> HeldKv {
+        let (store, fingerprint) = self.source.clone().expect("steps run only when awake");
+        self.serial += 1;
+        let held = HeldKv {
+            layout: store.layout(),
+            fingerprint,
+            blocks: hold.blocks().into(),
+            tokens: hold.tokens(),
+            access: Arc::new(Mutex::new(Some(store))),
+            id: self.serial,
+            outcome: Outcome::Dropped,
+            commands: self.commands.clone(),
+        };
+        self.entries.insert(held.id, Entry { guard: Guard(held.access.clone()), hold, import });
+        held
+    }
+}

@@ -1,0 +1,170 @@
+//! The engine's thread.
+
+mod operations;
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{Receiver, Sender};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use rollick_core::{ExecutorError, RequestId, Scheduler, Stats, ValidRequest};
+use rollick_model::{Digests, ModelExecutor, Schema};
+
+use self::operations::Operations;
+pub(crate) use self::operations::{Done, Operation};
+use crate::holds::{Holds, Outcome};
+use crate::results::{Open, Results};
+use crate::{EngineError, Observer, Setup, Status};
+
+pub(crate) enum Command {
+    Submit {
+        id: RequestId,
+        request: Arc<ValidRequest>,
+        open: Box<Open>,
+    },
+    Abort(RequestId),
+    /// A transfer is done with its blocks.
+    Release(u64, Outcome),
+    Operate(Operation, Done),
+    /// An update has been withdrawn.
+    Withdraw,
+    ResetPrefixCache,
+    Observe(Arc<dyn Observer>),
+    Shutdown,
+}
+
+/// What callers can see of the thread without asking it.
+#[derive(Default)]
+pub(crate) struct Board {
+    pub stats: Stats,
+    pub status: Status,
+    /// Why a new request would be refused.
+    pub refusal: Option<EngineError>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct SharedBoard(Arc<Mutex<Board>>);
+
+impl SharedBoard {
+    pub fn lock(&self) -> MutexGuard<'_, Board> {
+        self.0.lock().expect("no holder panics")
+    }
+}
+
+pub(crate) struct Worker {
+    /// Before the executor, so that transfers lose their blocks before the memory goes.
+    results: Results,
+    executor: Box<dyn ModelExecutor>,
+    scheduler: Scheduler,
+    schema: Arc<Schema>,
+    /// Of the tensors that the executor has.
+    digests: Digests,
+    operations: Operations,
+    /// Requests that came during a pause, or after an operation that has yet to run.
+    held: BTreeMap<RequestId, Arc<ValidRequest>>,
+    held_samples: usize,
+    board: SharedBoard,
+}
+
+impl Worker {
+    pub fn new(setup: Setup, commands: Sender<Command>, board: SharedBoard) -> Self {
+        let mut worker = Self {
+            scheduler: Scheduler::new(setup.scheduler_config()),
+            results: Results::new(Holds::new(commands), setup.weight_version.into()),
+            executor: setup.executor,
+            schema: setup.schema,
+            digests: setup.digests,
+            operations: Operations::default(),
+            held: BTreeMap::new(),
+            held_samples: 0,
+            board,
+        };
+        worker.announce();
+        worker
+    }
+
+    /// Serves commands until shutdown or a failure. However it ends, panics included, dropping its
+    /// reply channels tells every waiting caller.
+    pub fn run(mut self, commands: Receiver<Command>) -> Result<(), ExecutorError> {
+        let mut busy = false;
+        loop {
+            let awaited = (!busy).then(|| commands.recv().unwrap_or(Command::Shutdown));
+            for command in awaited.into_iter().chain(commands.try_iter()) {
+                if let Command::Shutdown = command {
+                    return Ok(());
+                }
+                self.take(command);
+            }
+            self.operate()?;
+            while !self.frozen()
+                && let Some(plan) = self.scheduler.schedule(&mut self.results)
+            {
+                self.executor.submit(&plan)?;
+            }
+            busy = self.scheduler.awaits_output();
+            if busy {
+                self.scheduler.update(self.executor.collect()?, &mut self.results);
+            }
+            self.deliver();
+        }
+    }
+
+    fn take(&mut self, command: Command) {
+        match command {
+            Command::Submit { id, request, open } => self.submit(id, request, *open),
+            Command::Abort(id) => self.abort(id),
+            Command::Release(hold, outcome) => {
+                let failed = self.results.holds.release(hold, outcome, &mut self.scheduler);
+                if let Some((id, cause)) = failed {
+                    self.results.fail(id, EngineError::Transfer(cause));
+                    self.abort(id);
+                }
+            }
+            Command::Operate(operation, done) => self.accept(operation, done),
+            Command::Withdraw => self.operations.forget_withdrawn(),
+            Command::ResetPrefixCache => self.scheduler.reset_prefix_cache(),
+            Command::Observe(observer) => self.results.observer = Some(observer),
+            Command::Shutdown => unreachable!("it ends the loop"),
+        }
+    }
+
+    fn submit(&mut self, id: RequestId, request: Arc<ValidRequest>, open: Open) {
+        if let Some(refusal) = self.board.lock().refusal.clone() {
+            return open.refuse(refusal);
+        }
+        self.results.open(id, open);
+        if self.operations.holds_requests() {
+            self.held_samples += request.n as usize;
+            self.held.insert(id, request);
+        } else {
+            self.start(id, &request);
+        }
+    }
+
+    fn start(&mut self, id: RequestId, request: &Arc<ValidRequest>) {
+        self.scheduler.add(id, request);
+        let handoff = self.results.handoff(id);
+        if handoff.export {
+            self.scheduler.export(id);
+        }
+        if handoff.import.is_some() {
+            self.scheduler.import(id);
+        }
+    }
+
+    fn abort(&mut self, id: RequestId) {
+        if let Some(request) = self.held.remove(&id) {
+            self.held_samples -= request.n as usize;
+            self.scheduler.add(id, &request);
+        }
+        self.results.holds.revoke_import(id, &mut self.scheduler);
+        self.scheduler.abort(id, &mut self.results);
+    }
+
+    fn deliver(&mut self) {
+        let mut stats = self.scheduler.stats();
+        stats.waiting += self.held_samples;
+        // Before the replies, so that a caller with an answer sees counters that include it.
+        self.board.lock().stats = stats;
+        self.results.deliver();
+    }
+}

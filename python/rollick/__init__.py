@@ -1,6 +1,7 @@
 """A rollout engine for reinforcement learning on language models."""
 
 from ._engine import Engine
+from ._live_model import named_weights
 from ._native import VERSION, EngineError, derive_seed, random_seed
 from ._outputs import Completion, EngineInfo, RequestOutput, Score, Stats, WeightSpan
 from ._params import SamplingParams
@@ -20,5 +21,6 @@ __all__ = [
     "Stats",
     "WeightSpan",
     "derive_seed",
+    "named_weights",
     "random_seed",
 ]

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
-from . import _log, _native
+from . import _live_model, _log, _native
 from ._outputs import EngineInfo, RequestOutput, Score, Stats
 from ._params import SamplingParams, params_as_json
 from ._prompts import Prompt, TokenIds, encode_prompts
+from ._tensors import NamedTensors, import_tensors
 from ._waiting import next_output, next_output_async
+
+PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 
 
 class Engine:
     """A model that is ready to sample. Threads may share it, and their calls are batched together.
 
     `model` is a folder, or an `owner/name` on the Hugging Face Hub. docs/models.md and
-    docs/cuda.md describe the settings.
+    docs/cuda.md describe the settings. `weights`, as `update_weights` takes them, stand in for a
+    folder's weight files.
     """
 
     def __init__(
@@ -36,6 +41,8 @@ class Engine:
         decode_steps: int | None = None,
         no_graphs: bool = False,
         idle_cache_tokens: int | None = None,
+        weight_version: str | None = None,
+        weights: NamedTensors | Any = None,
     ) -> None:
         settings = {
             # A torch.device prints as its name.
@@ -49,11 +56,31 @@ class Engine:
             "decode_steps": decode_steps,
             "no_graphs": no_graphs,
             "idle_cache_tokens": idle_cache_tokens,
+            "weight_version": weight_version,
         }
+        tensors = None if weights is None else _tensors_of(weights)
         with _log.flushing():
-            self._native = _native.Engine(os.fspath(model), settings)
+            self._native = _native.Engine(os.fspath(model), settings, tensors)
+        self._name = os.fspath(model)
         # This runs at exit too, so the engine's threads end before the interpreter does.
         self._close = weakref.finalize(self, self._native.close)
+
+    @classmethod
+    def from_transformers(cls, model: Any, tokenizer: Any = None, **settings: Any) -> Engine:
+        """Starts from a copy of `named_weights(model)`, with no weight file in between.
+
+        Without a tokenizer, prompts must be token ids and completions have no text.
+        """
+        with tempfile.TemporaryDirectory(prefix="rollick-") as folder:
+            _live_model.save_configs(model, folder)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+                if not os.path.exists(f"{folder}/tokenizer.json"):
+                    raise ValueError("the tokenizer must be a fast one, with a tokenizer.json")
+            engine = cls(folder, weights=model, **settings)
+        inner = _live_model.unwrap(model)
+        engine._name = inner.config.name_or_path or type(inner).__name__
+        return engine
 
     def close(self) -> None:
         """Frees the engine. Calls that are waiting, and later ones, raise `EngineError`."""
@@ -71,11 +98,29 @@ class Engine:
 
     @property
     def info(self) -> EngineInfo:
-        return EngineInfo(**self._native.info())
+        return EngineInfo(model=self._name, **self._native.info())
 
     @property
     def stats(self) -> Stats:
         return Stats(**self._native.stats())
+
+    @property
+    def weight_version(self) -> str:
+        """Unless it was given, "default" at the start, and the fingerprint after an update."""
+        return str(self._native.status()["weight_version"])
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the current weights, and the parts of the config that change the logits."""
+        return str(self._native.status()["fingerprint"])
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._native.status()["paused"])
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._native.status()["sleeping"])
 
     def encode(
         self,
@@ -141,6 +186,44 @@ class Engine:
             scores.append(Score(token_ids, logprobs, output.prompt_top_logprobs))
         return scores
 
+    def update_weights(self, weights: NamedTensors | Any, *, version: str | None = None) -> None:
+        """Replaces some or all of the weights, or on an error none, and drops cached prefixes.
+
+        `weights` is a torch model, or a mapping or iterable of names and DLPack tensors. Unless the
+        engine is paused, running requests first finish on the old weights. The tensors must not
+        change during the call, except that an iterator may reuse its buffer for the next item.
+        """
+        with _log.flushing():
+            # A model that lacks a tensor is another model, not a partial update.
+            self._native.update_weights(
+                _tensors_of(weights), version, _live_model.is_model(weights)
+            )
+
+    def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """Stops sampling until `resume`. Running requests are aborted, waited for, or kept.
+
+        With `clear_cache=False`, kept requests go on from their old KV after an update.
+        """
+        with _log.flushing():
+            self._native.pause(mode, clear_cache)
+
+    def resume(self) -> None:
+        with _log.flushing():
+            self._native.resume()
+
+    def sleep(self, level: Literal[1, 2] = 1, mode: PauseMode = "wait") -> None:
+        """Frees the KV cache until `wake_up`. `mode` is as for `pause`.
+
+        Level 1 also moves the weights off the GPU. Level 2 drops them, and the engine then needs a
+        full update.
+        """
+        with _log.flushing():
+            self._native.sleep(level, mode)
+
+    def wake_up(self) -> None:
+        with _log.flushing():
+            self._native.wake_up()
+
     def reset_prefix_cache(self) -> None:
         """Later requests find nothing that was cached before this call."""
         self._native.reset_prefix_cache()
@@ -160,3 +243,9 @@ class Engine:
         # A traceback can keep the batch alive, so dropping it would not be enough.
         with contextlib.closing(batch):
             yield batch
+
+
+def _tensors_of(weights: NamedTensors | Any) -> list[_native.Tensor]:
+    if _live_model.is_model(weights):
+        return import_tensors(_live_model.iter_weights(weights), stable=True)
+    return import_tensors(weights)

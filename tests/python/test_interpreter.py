@@ -59,6 +59,29 @@ def test_ctrl_c_aborts_and_leaves_the_engine_usable(folder):
     assert run(folder, script) == "length"
 
 
+def test_ctrl_c_ends_a_wait_for_the_engine(folder):
+    script = """
+        def interrupt():
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        import numpy as np
+        worker = threading.Thread(target=endless)
+        worker.start()
+        until(lambda: engine.stats.running)
+        before = engine.fingerprint
+        threading.Thread(target=interrupt).start()
+        try:
+            engine.update_weights({"model.norm.weight": np.ones(96, np.float32)})
+        except KeyboardInterrupt:
+            engine.pause("abort")
+            worker.join()
+            engine.resume()
+            print(len(engine.generate([[5]], max_tokens=1)), engine.fingerprint == before)
+    """
+    assert run(folder, script) == "1 True"
+
+
 def test_a_forked_child_is_refused_and_may_start_its_own(folder):
     script = """
         import warnings

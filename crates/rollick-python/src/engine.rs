@@ -4,14 +4,15 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rollick::ChatOptions;
+use rollick::{ChatOptions, PauseMode, SleepLevel, WeightUpdate};
 use serde_json::Value;
 
 use crate::batch::Batch;
 use crate::error::{EngineError, from_engine, from_load};
 use crate::fork::ProcessLocal;
 use crate::request::{parse, requests, tokenizer, value_error};
-use crate::wait::in_background;
+use crate::tensor::{Tensor, share};
+use crate::wait::{in_background, until_done};
 use crate::{log, settings};
 
 /// A dict of the named fields of structs.
@@ -19,7 +20,7 @@ macro_rules! fields {
     ($py:expr, $($from:expr => [$($field:ident),+]),+) => {{
         let dict = PyDict::new($py);
         $($(dict.set_item(stringify!($field), &$from.$field)?;)+)+
-        Ok(dict)
+        PyResult::Ok(dict)
     }};
 }
 
@@ -36,10 +37,19 @@ impl Engine {
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(py: Python<'_>, model: String, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        model: String,
+        settings: &Bound<'_, PyAny>,
+        tensors: Option<Vec<Bound<'_, Tensor>>>,
+    ) -> PyResult<Self> {
         log::install();
         let config = settings::config(settings)?;
-        let engine = in_background(py, move || rollick::load(&model, &config))?;
+        let shared = tensors.as_deref().map(share);
+        let engine = in_background(py, move || match shared {
+            Some(tensors) => rollick::load_with_weights(&model, tensors, &config),
+            None => rollick::load(&model, &config),
+        })?;
         Ok(Self(ProcessLocal::new(Mutex::new(Some(Arc::new(engine.map_err(from_load)?))))))
     }
 
@@ -54,7 +64,7 @@ impl Engine {
         let engine = self.open()?;
         fields!(
             py,
-            engine.info() => [model, numerics, device, max_num_seqs, kv_cache_tokens],
+            engine.info() => [numerics, device, max_num_seqs, kv_cache_tokens],
             engine.info().limits => [vocab_size, max_model_len, eos_token_ids]
         )
     }
@@ -66,6 +76,13 @@ impl Engine {
             computed_tokens, prompt_tokens, generated_tokens, preemptions, prefix_cache_queries,
             prefix_cache_hits
         ])
+    }
+
+    fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let status = self.open()?.status();
+        let dict = fields!(py, status => [fingerprint, paused, sleeping])?;
+        dict.set_item("weight_version", &*status.weight_version)?;
+        Ok(dict)
     }
 
     fn encode_text(&self, py: Python<'_>, text: &str) -> PyResult<Vec<u32>> {
@@ -94,7 +111,45 @@ impl Engine {
         py.detach(move || Batch::submit(&engine, requests))
     }
 
+    fn update_weights(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Bound<'_, Tensor>>,
+        version: Option<String>,
+        complete: bool,
+    ) -> PyResult<()> {
+        let update = WeightUpdate { tensors: share(&tensors), version, complete };
+        let control = py.detach(|| self.open()?.update_weights(update).map_err(from_engine))?;
+        until_done(py, control)
+    }
+
+    fn pause(&self, py: Python<'_>, mode: &str, clear_cache: bool) -> PyResult<()> {
+        let control = self.open()?.pause(pause_mode(mode)?, clear_cache);
+        until_done(py, control)
+    }
+
+    fn resume(&self, py: Python<'_>) -> PyResult<()> {
+        let control = self.open()?.resume();
+        until_done(py, control)
+    }
+
+    fn sleep(&self, py: Python<'_>, level: i64, mode: &str) -> PyResult<()> {
+        let level = (u8::try_from(level).ok().and_then(|level| SleepLevel::try_from(level).ok()))
+            .ok_or_else(|| value_error(format!("level must be 1 or 2, got {level}")))?;
+        let control = self.open()?.sleep(level, pause_mode(mode)?);
+        until_done(py, control)
+    }
+
+    fn wake_up(&self, py: Python<'_>) -> PyResult<()> {
+        let control = self.open()?.wake_up();
+        until_done(py, control)
+    }
+
     fn reset_prefix_cache(&self) -> PyResult<()> {
         self.open()?.reset_prefix_cache().map_err(from_engine)
     }
+}
+
+fn pause_mode(name: &str) -> PyResult<PauseMode> {
+    name.parse().map_err(|problem| value_error(format!("mode {problem}")))
 }

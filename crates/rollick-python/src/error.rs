@@ -15,7 +15,9 @@ pyo3::create_exception!(
 
 pub fn from_engine(error: rollick::EngineError) -> PyErr {
     match error {
-        rollick::EngineError::Request(_) => PyValueError::new_err(error.to_string()),
+        rollick::EngineError::Request(_) | rollick::EngineError::Weights(_) => {
+            PyValueError::new_err(error.to_string())
+        }
         _ => EngineError::new_err(error.to_string()),
     }
 }

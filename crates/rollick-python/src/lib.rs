@@ -11,6 +11,7 @@ mod log;
 mod output;
 mod request;
 mod settings;
+mod tensor;
 mod wait;
 
 use pyo3::prelude::*;
@@ -22,7 +23,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::{batch::Batch, engine::Engine, error::EngineError, log::take_log};
+    use crate::{batch::Batch, engine::Engine, error::EngineError, log::take_log, tensor::Tensor};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -82,7 +82,9 @@ impl Output {
                 top_logprobs: wanted.top.then(|| tops(tokens)),
                 sampling_mask: (wanted.mask)
                     .then(|| tokens.iter().map(|token| token.mask.clone()).collect()),
-                weight_versions: Vec::new(),
+                weight_versions: (completion.weight_versions.iter())
+                    .map(|span| (span.version.to_string(), span.start, span.end))
+                    .collect(),
             })
         });
         let scored = output.prompt_logprobs.as_deref();

@@ -14,7 +14,7 @@ pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
         Some(value) => (usize::try_from(value).ok().and_then(NonZeroUsize::new).map(Some))
             .ok_or_else(|| PyValueError::new_err(format!("{name} must be positive, got {value}"))),
     };
-    #[allow(clippy::needless_update)]
+    // Exhaustive, so that a new setting cannot be forgotten here.
     Ok(EngineConfig {
         device: read::<String>(settings, "device")?.parse().map_err(PyValueError::new_err)?,
         threads: count("threads")?,
@@ -26,7 +26,7 @@ pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
         decode_steps: count("decode_steps")?,
         no_graphs: read(settings, "no_graphs")?,
         idle_cache_tokens: read(settings, "idle_cache_tokens")?,
-        ..EngineConfig::default()
+        weight_version: read(settings, "weight_version")?,
     })
 }
 

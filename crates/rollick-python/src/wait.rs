@@ -5,12 +5,15 @@ use std::time::Duration;
 use std::{panic, thread};
 
 use pyo3::prelude::*;
+use rollick::Control;
+
+use crate::error::from_engine;
 
 /// How long a signal may go unnoticed. The awaited event itself ends a wait at once.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Calls `wait` with a timeout until it gives something.
-pub fn interruptibly<T: Send>(
+fn interruptibly<T: Send>(
     py: Python<'_>,
     mut wait: impl FnMut(Duration) -> Option<T> + Send,
 ) -> PyResult<T> {
@@ -20,6 +23,13 @@ pub fn interruptibly<T: Send>(
         }
         py.check_signals()?;
     }
+}
+
+pub fn until_done(py: Python<'_>, control: Control) -> PyResult<()> {
+    let outcome = interruptibly(py, |timeout| control.wait_timeout(timeout));
+    // Dropping it waits for an update that has begun.
+    py.detach(move || drop(control));
+    outcome?.map_err(from_engine)
 }
 
 /// For work that cannot be stopped. After Ctrl-C it goes on, and its result is dropped.

@@ -61,6 +61,10 @@ impl HeldKv {
         &self.blocks
     }
 
+    pub fn is_revoked(&self) -> bool {
+        !self.access.lock().is_ok_and(|store| store.is_some())
+    }
+
     /// Copies out one layer of some of its blocks, in the order of [`KvStore`].
     pub fn read(&self, layer: usize, blocks: Range<usize>, out: &mut [u8]) -> Result<(), KvError> {
         let tokens = self.tokens - blocks.start * BLOCK_SIZE;

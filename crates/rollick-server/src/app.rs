@@ -9,8 +9,10 @@ use rollick_text::Tokenizer;
 
 use crate::ServerConfig;
 use crate::error::ApiError;
+use crate::kv::Transport;
 use crate::metrics::Metrics;
 use crate::queue::Queue;
+use crate::routes::Controls;
 
 /// Text longer than this for each token of the context is refused without being tokenized.
 const MAX_BYTES_PER_TOKEN: usize = 64;
@@ -23,18 +25,22 @@ pub(crate) struct App {
     pub model_name: String,
     pub queue: Arc<Queue>,
     pub metrics: Arc<Metrics>,
+    /// With `--kv-port`.
+    pub transport: Option<Arc<Transport>>,
+    pub controls: Controls,
     warned: Mutex<HashSet<String>>,
 }
 
 impl App {
-    pub fn new(engine: Engine, config: ServerConfig) -> Self {
+    pub fn new(engine: Engine, config: ServerConfig, transport: Option<Arc<Transport>>) -> Self {
         let model_name =
             config.served_model_name.clone().unwrap_or_else(|| engine.info().model.clone());
         let metrics = Arc::new(Metrics::new());
         // An engine that has already failed says so at /health.
         _ = engine.observe(metrics.clone());
         let queue = Arc::new(Queue::new(config.max_queued_samples as usize));
-        Self { engine, config, model_name, queue, metrics, warned: Mutex::default() }
+        let (controls, warned) = Default::default();
+        Self { engine, config, model_name, queue, metrics, transport, controls, warned }
     }
 
     pub fn check_model(&self, model: Option<&str>) -> Result<(), ApiError> {

@@ -4,6 +4,8 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
 use rollick_core::LogprobsMode;
 
+use crate::kv::KvConfig;
+
 #[derive(Clone, clap::Args)]
 #[command(about = None, long_about = None)]
 #[non_exhaustive]
@@ -32,6 +34,11 @@ pub struct ServerConfig {
     /// How long requests may go on after SIGTERM, before they are aborted
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     pub shutdown_timeout: u32,
+    /// Let clients pause the server, put it to sleep, and load weights from its file system
+    #[arg(long)]
+    pub enable_rl_control: bool,
+    #[command(flatten)]
+    pub(crate) kv: KvConfig,
 }
 
 fn parse_mode(name: &str) -> Result<LogprobsMode, serde_json::Error> {

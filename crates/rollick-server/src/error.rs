@@ -31,6 +31,7 @@ impl ApiError {
     pub fn new(status: StatusCode, param: Option<&str>, message: impl ToString) -> Self {
         let kind = match status {
             StatusCode::UNAUTHORIZED => "AuthenticationError",
+            StatusCode::FORBIDDEN => "PermissionDeniedError",
             StatusCode::NOT_FOUND => "NotFoundError",
             StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailableError",
             _ if status.is_client_error() => "BadRequestError",
@@ -77,7 +78,11 @@ impl From<EngineError> for ApiError {
         match error {
             EngineError::Request(error) => Self::bad_request(error.param, &error.problem),
             EngineError::TooLarge => Self::new(StatusCode::BAD_REQUEST, None, error),
-            EngineError::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, None, error),
+            EngineError::Resumed => Self::new(StatusCode::CONFLICT, None, error),
+            EngineError::Stopped
+            | EngineError::Paused
+            | EngineError::Asleep
+            | EngineError::NoWeights(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, None, error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, None, error),
         }
     }

@@ -1,6 +1,7 @@
 //! Runs a route's requests, and answers whole or as a stream.
 
 use std::convert::Infallible;
+use std::iter::zip;
 use std::sync::Arc;
 
 use axum::Json;
@@ -9,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 use rollick_core::{Finish, Request, Token};
-use rollick_engine::{EngineError, Event, Pending, RequestOutput, Streaming};
+use rollick_engine::{EngineError, Event, Pending, RequestOutput, Streaming, WeightSpan};
 use serde::Serialize;
 use tokio::task::spawn_blocking;
 
@@ -18,6 +19,7 @@ use crate::error::ApiError;
 use crate::queue::Place;
 use crate::wire::common::{Envelope, Identity, StreamOptions, Usage};
 use crate::wire::fields::{Body, Fields};
+use crate::wire::kv_transfer::Split;
 
 /// All of a choice, or in a stream what it has gained.
 pub(crate) struct Piece<'a> {
@@ -28,10 +30,10 @@ pub(crate) struct Piece<'a> {
     pub prompt: Option<&'a [u32]>,
     pub prompt_logprobs: Option<&'a [Token]>,
     pub tokens: Vec<Token>,
-    /// The choice's tokens so far, these included.
-    pub total_tokens: usize,
     pub text: String,
     pub finish: Option<Finish>,
+    /// Of the whole choice, with its `finish`.
+    pub weight_versions: Vec<WeightSpan>,
 }
 
 /// How a route writes its replies.
@@ -41,6 +43,8 @@ pub(crate) trait Dialect: Send + 'static {
     const ID_PREFIX: &str;
     /// The route's names for the engine's fields, for errors.
     const PARAM_NAMES: &[(&str, &str)] = &[];
+    /// Another object that may hold `kv_transfer_params`.
+    const KV_PATH: &[&str] = &[];
 
     fn choice(&mut self, piece: Piece) -> Result<Self::Choice, ApiError>;
     /// A whole reply or a chunk.
@@ -66,7 +70,10 @@ pub(crate) async fn run<D: Dialect>(
     parse: fn(&App, &mut Fields) -> Result<Job<D>, ApiError>,
 ) -> Result<Response, ApiError> {
     let headers = body.headers.clone();
-    let (ignored, job) = body.parse(app.clone(), parse).await?;
+    let parse = move |app: &App, fields: &mut Fields| {
+        Ok((Split::take(app, fields, D::KV_PATH)?, parse(app, fields)?))
+    };
+    let (ignored, (mut split, job)) = body.parse(app.clone(), parse).await?;
     let Job { mut requests, mut envelope, dialect } = job;
     envelope.read_headers(&headers)?;
     let options = envelope.stream_options()?;
@@ -77,24 +84,34 @@ pub(crate) async fn run<D: Dialect>(
             return Err(ApiError::bad_request("prompt_logprobs", "cannot be streamed"));
         }
     }
-    let identity = envelope.identity(D::ID_PREFIX, &app.model_name)?;
+    let mut identity = envelope.identity(D::ID_PREFIX, &app.model_name)?;
     let place = app.queue.enter(&identity.id, &requests)?;
     let refusal = |error| ApiError::renamed(error, D::PARAM_NAMES);
+    let handoffs = split.begin(&requests, options.is_some())?;
 
     let response = if let Some(options) = options {
         let n = requests[0].params.n as usize;
         let prompts = requests.iter().map(|request| request.token_ids.clone()).collect();
-        let streams: Result<Vec<_>, _> =
-            requests.into_iter().map(|request| app.engine.stream(request)).collect();
+        let streams: Result<Vec<_>, _> = zip(requests, handoffs)
+            .map(|(request, kv)| app.engine.stream_with(request, kv))
+            .collect();
         let streams = streams.map_err(refusal)?;
         place.register(streams.iter().map(Streaming::abort_handle).collect());
         Chunks::new(dialect, identity, options, (prompts, n), streams, place).into_response()
     } else {
-        let pending: Result<Vec<_>, _> =
-            requests.into_iter().map(|request| app.engine.submit(request)).collect();
+        let pending: Result<Vec<_>, _> = zip(requests, handoffs)
+            .map(|(request, kv)| app.engine.submit_with(request, kv))
+            .collect();
         let pending = pending.map_err(refusal)?;
         place.register(pending.iter().map(Pending::abort_handle).collect());
-        let outputs = try_join_all(pending.into_iter().map(Pending::output)).await?;
+        let finish = async |(index, pending): (usize, Pending)| {
+            let mut output = pending.output().await?;
+            Ok::<_, EngineError>((split.lease(index, &mut output), output))
+        };
+        let finished = try_join_all(pending.into_iter().enumerate().map(finish)).await?;
+        let (blocks, outputs): (Vec<_>, Vec<_>) = finished.into_iter().unzip();
+        let blocks: Option<_> = blocks.into_iter().collect();
+        identity.kv_transfer_params = blocks.and_then(|blocks| split.ticket(blocks));
         // A reply may be large enough to hold up other connections.
         spawn_blocking(move || whole(dialect, identity, outputs)).await??
     };
@@ -116,10 +133,10 @@ fn whole<D: Dialect>(
                 seed: completion.seed,
                 prompt: Some(&output.prompt_token_ids),
                 prompt_logprobs: output.prompt_logprobs.as_deref(),
-                total_tokens: completion.tokens.len(),
                 text: output.text(&completion)?.unwrap_or_default(),
                 finish: Some(completion.finish()),
                 tokens: completion.tokens,
+                weight_versions: completion.weight_versions,
             })?);
         }
     }
@@ -196,9 +213,9 @@ impl<D: Dialect> Chunks<D> {
                 prompt: first.then_some(token_ids),
                 prompt_logprobs: None,
                 tokens: delta.tokens,
-                total_tokens,
                 text: delta.text.unwrap_or_default(),
                 finish: delta.finish,
+                weight_versions: delta.weight_versions,
             })?;
             let usage =
                 self.options.continuous().then(|| Usage::new(token_ids.len(), total_tokens));

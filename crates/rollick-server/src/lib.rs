@@ -7,6 +7,7 @@ mod app;
 mod config;
 mod error;
 mod job;
+mod kv;
 mod metrics;
 mod queue;
 mod routes;

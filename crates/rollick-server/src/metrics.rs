@@ -12,6 +12,8 @@ use prometheus_client::registry::Registry;
 use rollick_core::{BLOCK_SIZE, FinishReason, Stats};
 use rollick_engine::{Engine, Observer, SampleReport};
 
+use crate::app::App;
+
 /// What the engine's own counters do not cover. Each sample counts as a request, as in vLLM.
 pub(crate) struct Metrics {
     finished: Family<[(&'static str, &'static str); 1], Counter>,
@@ -27,13 +29,13 @@ pub(crate) struct Metrics {
 }
 
 /// Buckets of 1, 2 and 5 times each of these powers of ten.
-fn histogram(powers: std::ops::RangeInclusive<i32>) -> Histogram {
+pub(crate) fn histogram(powers: std::ops::RangeInclusive<i32>) -> Histogram {
     // Parsed, so that each bound prints as it is written.
     let bound = |digit, power| format!("{digit}e{power}").parse().expect("a number");
     Histogram::new(powers.flat_map(|power| [1, 2, 5].map(|digit| bound(digit, power))))
 }
 
-/// Blocks that samples hold, not those that are only cached, as a share of all.
+/// Blocks that samples and transfers hold, not those that are only cached, as a share of all.
 pub(crate) fn kv_usage(engine: &Engine, stats: &Stats) -> f64 {
     (stats.kv_blocks_held * BLOCK_SIZE) as f64 / engine.info().kv_cache_tokens as f64
 }
@@ -59,7 +61,8 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, engine: &Engine, model_name: &str) -> String {
+    pub fn render(&self, app: &App) -> String {
+        let (engine, model_name) = (&app.engine, app.model_name.as_str());
         let stats = engine.stats();
         let labels = [("model_name", model_name), ("engine", "0")];
         let mut registry = Registry::with_labels(
@@ -135,6 +138,7 @@ impl Metrics {
         let blocks = engine.info().kv_cache_tokens / BLOCK_SIZE;
         cache.get_or_create(&[("block_size", BLOCK_SIZE), ("num_gpu_blocks", blocks)]).set(1);
         registry.register("vllm:cache_config_info", "The KV cache's size", cache);
+        app.transport.iter().for_each(|transport| transport.stats.register(&mut registry));
 
         let mut text = String::new();
         encode(&mut text, &registry).expect("a string takes any text");

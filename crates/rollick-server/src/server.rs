@@ -1,7 +1,7 @@
 //! Listening, and shutting down.
 
 use std::io;
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::app::App;
+use crate::kv::{self, Transport};
 use crate::{ServerConfig, routes, stats_log};
 
 /// A trainer opens thousands of connections at once.
@@ -24,9 +25,10 @@ const MAX_BLOCKING_THREADS: usize = 8;
 /// How long aborted requests have to send their replies.
 const LAST_REPLIES: Duration = Duration::from_secs(5);
 
-/// A bound port, waiting for its engine.
+/// Bound ports, waiting for their engine.
 pub struct Server {
     listener: TcpListener,
+    kv_listener: Option<TcpListener>,
     runtime: Runtime,
     config: ServerConfig,
 }
@@ -43,25 +45,49 @@ impl Server {
             .max_blocking_threads(MAX_BLOCKING_THREADS)
             .enable_all()
             .build()?;
-        let addresses = (config.host.as_str(), config.port).to_socket_addrs()?;
-        let address = addresses
-            .min_by_key(|address| address.is_ipv6())
-            .ok_or(io::ErrorKind::AddrNotAvailable)?;
-        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        let listener = runtime.block_on(async { socket.listen(BACKLOG) })?;
-        Ok(Self { listener, runtime, config })
+        let bind = |port| {
+            let cannot = |error| format!("cannot listen on {}:{port}: {error}", config.host);
+            runtime
+                .block_on(listen(&config.host, port))
+                .map_err(|error| io::Error::other(cannot(error)))
+        };
+        let (listener, kv_listener) = (bind(config.port)?, config.kv.port.map(bind).transpose()?);
+        let everywhere = listener.local_addr()?.ip().is_unspecified();
+        if everywhere && kv_listener.is_some() && config.kv.host.is_none() {
+            return Err(io::Error::other(format!(
+                "no decoder can dial {}; give this machine's address as --kv-host",
+                config.host
+            )));
+        }
+        Ok(Self { listener, kv_listener, runtime, config })
     }
 
     /// Serves until SIGTERM or Ctrl-C, then lets requests finish. A second signal aborts them.
     pub fn run(self, engine: Engine) -> io::Result<()> {
-        let app = Arc::new(App::new(engine, self.config));
+        let mut transport = None;
+        if let Some(listener) = self.kv_listener {
+            let ServerConfig { host, kv, .. } = self.config.clone();
+            let (host, port) = (kv.host.clone().unwrap_or(host), listener.local_addr()?.port());
+            tracing::info!("KV transfers are at {}, port {port}", host.escape_debug());
+            let shared = Transport::new(kv, (host, port), engine.info().numerics.clone());
+            self.runtime.spawn(kv::listen(listener, shared.clone()));
+            transport = Some(shared);
+        }
+        let app = Arc::new(App::new(engine, self.config, transport));
         let result = self.runtime.block_on(serve(self.listener, app));
         // Dropping it would wait for bodies that are still being tokenized.
         self.runtime.shutdown_background();
         result
     }
+}
+
+async fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
+    let address = (host, port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
+    let address = address.ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
 }
 
 async fn serve(listener: TcpListener, app: Arc<App>) -> io::Result<()> {

@@ -31,6 +31,7 @@ pub(crate) async fn run(app: Arc<App>) {
                 hit_rate(|stats| stats.external_cache_hits, |stats| stats.external_cache_queries),
             );
         }
+        app.transport.iter().for_each(|transport| transport.stats.log());
         (before, then) = (stats, now);
     }
 }

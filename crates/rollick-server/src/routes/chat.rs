@@ -15,9 +15,10 @@ use utoipa::ToSchema;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::job::{self, Dialect, Job, Piece};
-use crate::wire::common::{Ending, Envelope, Identity, Usage};
+use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Usage};
 use crate::wire::conversation::Conversation;
 use crate::wire::fields::{Body, Fields};
+use crate::wire::kv_transfer::KvTransferParams;
 use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
 
@@ -31,7 +32,7 @@ struct ChatRequest {
     #[serde(flatten)]
     sampling: Sampling,
     #[serde(flatten)]
-    envelope: Envelope,
+    common: CommonFields,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -63,6 +64,7 @@ struct ChatResponse {
     prompt_token_ids: Option<Vec<u32>>,
     #[schema(value_type = Option<Vec<Value>>)]
     prompt_logprobs: Option<PromptLogprobs>,
+    kv_transfer_params: Option<KvTransferParams>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -270,13 +272,13 @@ impl Dialect for Chat {
     const PARAM_NAMES: &[(&str, &str)] = &[("token_ids", "messages"), ("logprobs", "top_logprobs")];
 
     fn choice(&mut self, piece: Piece) -> Result<ChatChoice, ApiError> {
-        let Piece { index, seed, prompt, prompt_logprobs, tokens, total_tokens, text, finish } =
+        let Piece { index, seed, prompt, prompt_logprobs, tokens, weight_versions, text, finish } =
             piece;
         if index == 0 {
             self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;
         }
         let (content, calls, has_called) = self.split(index, text, finish.is_some());
-        let mut ending = Ending::new(finish, seed, total_tokens);
+        let mut ending = Ending::new(finish, seed, weight_versions);
         if has_called && ending.finish_reason == Some("stop") {
             ending.finish_reason = Some("tool_calls");
         }
@@ -306,7 +308,7 @@ impl Dialect for Chat {
         choices: Vec<ChatChoice>,
         usage: Option<Usage>,
     ) -> ChatResponse {
-        let Identity { id, model, created } = identity;
+        let Identity { id, model, created, kv_transfer_params } = identity;
         let object = if self.streams { "chat.completion.chunk" } else { "chat.completion" };
         let (prompt_token_ids, prompt_logprobs) =
             (self.prompt_token_ids.take(), self.prompt_logprobs.take());
@@ -319,6 +321,7 @@ impl Dialect for Chat {
             usage,
             prompt_token_ids,
             prompt_logprobs,
+            kv_transfer_params,
         }
     }
 }

@@ -14,8 +14,9 @@ use utoipa::ToSchema;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::job::{self, Dialect, Job, Piece};
-use crate::wire::common::{Ending, Envelope, Identity, Usage};
+use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Usage};
 use crate::wire::fields::{Body, Fields};
+use crate::wire::kv_transfer::KvTransferParams;
 use crate::wire::logprobs::{InOrder, PromptLogprobs, Spelling, ranked};
 use crate::wire::prompts::{self, Prompts};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
@@ -28,7 +29,7 @@ struct CompletionRequest {
     #[serde(flatten)]
     sampling: Sampling,
     #[serde(flatten)]
-    envelope: Envelope,
+    common: CommonFields,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -59,6 +60,7 @@ struct CompletionResponse {
     model: String,
     choices: Vec<CompletionChoice>,
     usage: Option<Usage>,
+    kv_transfer_params: Option<KvTransferParams>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -225,8 +227,16 @@ impl Dialect for Completions {
     const PARAM_NAMES: &[(&str, &str)] = &[("token_ids", "prompt")];
 
     fn choice(&mut self, piece: Piece) -> Result<CompletionChoice, ApiError> {
-        let Piece { index, seed, prompt, prompt_logprobs, tokens, total_tokens, mut text, finish } =
-            piece;
+        let Piece {
+            index,
+            seed,
+            prompt,
+            prompt_logprobs,
+            tokens,
+            weight_versions,
+            mut text,
+            finish,
+        } = piece;
         let echoed = prompt.filter(|_| self.echoes.is_some());
         let echo = echoed.and(self.echoes.as_ref()).and_then(|echoes| echoes.get(index / self.n));
         let mut echo = echo.map_or("", String::as_str);
@@ -262,7 +272,7 @@ impl Dialect for Completions {
             prompt_logprobs: self
                 .spelling
                 .prompt_logprobs(prompt_logprobs.filter(|_| self.returns_prompt_logprobs))?,
-            ending: Ending::new(finish, seed, total_tokens),
+            ending: Ending::new(finish, seed, weight_versions),
         })
     }
 
@@ -272,7 +282,15 @@ impl Dialect for Completions {
         choices: Vec<CompletionChoice>,
         usage: Option<Usage>,
     ) -> CompletionResponse {
-        let Identity { id, model, created } = identity;
-        CompletionResponse { id, object: "text_completion", created, model, choices, usage }
+        let Identity { id, model, created, kv_transfer_params } = identity;
+        CompletionResponse {
+            id,
+            object: "text_completion",
+            created,
+            model,
+            choices,
+            usage,
+            kv_transfer_params,
+        }
     }
 }

@@ -12,19 +12,21 @@ use utoipa::ToSchema;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::job::{self, Dialect, Job, Piece};
-use crate::wire::common::{Ending, Envelope, Identity, Strings, Usage};
+use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Strings, Usage};
 use crate::wire::fields::{Body, Fields};
+use crate::wire::kv_transfer::{KvField, KvTransferParams};
 use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
 use crate::wire::sampling::{Sampling, top_count};
 
 #[derive(ToSchema)]
+#[expect(dead_code, reason = "it describes the body, whose parts are taken one by one")]
 struct GenerateRequest {
     #[serde(flatten)]
     prompt: TokenPrompt,
     #[serde(default)]
     sampling_params: TokenSampling,
     #[serde(flatten)]
-    envelope: Envelope,
+    common: CommonFields,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -61,8 +63,7 @@ struct GenerateResponse {
     prompt_logprobs: Option<PromptLogprobs>,
     /// In a stream, on the first chunk.
     prompt_token_ids: Option<Vec<u32>>,
-    #[schema(value_type = Value)]
-    kv_transfer_params: (),
+    kv_transfer_params: Option<KvTransferParams>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -115,14 +116,12 @@ pub(super) async fn generate(
 }
 
 fn parse(app: &App, fields: &mut Fields) -> Result<Job<Tokens>, ApiError> {
-    let GenerateRequest { prompt, sampling_params, envelope } = GenerateRequest {
-        envelope: Envelope::take(app, fields)?,
-        prompt: fields.take()?,
-        sampling_params: fields.nested("sampling_params", |fields| {
-            fields.nested("extra_args", |_| Ok(()))?;
-            Ok(TokenSampling { sampling: fields.take()?, options: fields.take()? })
-        })?,
-    };
+    let (envelope, prompt) = (Envelope::take(app, fields)?, fields.take::<TokenPrompt>()?);
+    let sampling_params = fields.nested("sampling_params", |fields| {
+        // The job has already read it.
+        fields.nested("extra_args", |fields| fields.take::<KvField>())?;
+        Ok(TokenSampling { sampling: fields.take()?, options: fields.take()? })
+    })?;
     let TokenOptions { logprobs, return_sampling_mask, detokenize } = sampling_params.options;
     let params = sampling_params.sampling.into_params(app)?;
     let params = SamplingParams {
@@ -155,9 +154,10 @@ impl Dialect for Tokens {
     type Choice = GenerateChoice;
     type Reply = GenerateResponse;
     const ID_PREFIX: &str = "generate-tokens-";
+    const KV_PATH: &[&str] = &["sampling_params", "extra_args"];
 
     fn choice(&mut self, piece: Piece) -> Result<GenerateChoice, ApiError> {
-        let Piece { index, seed, prompt_logprobs, tokens, total_tokens, finish, .. } = piece;
+        let Piece { index, seed, prompt_logprobs, tokens, weight_versions, finish, .. } = piece;
         if index == 0 {
             self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;
         }
@@ -178,7 +178,7 @@ impl Dialect for Tokens {
                 .logprobs
                 .then(|| TokenLogprobs { content: tokens.iter().map(position).collect() }),
             sampling_mask: self.mask.then(|| tokens.into_iter().map(|token| token.mask).collect()),
-            ending: Ending::new(finish, seed, total_tokens),
+            ending: Ending::new(finish, seed, weight_versions),
         })
     }
 
@@ -188,7 +188,7 @@ impl Dialect for Tokens {
         choices: Vec<GenerateChoice>,
         usage: Option<Usage>,
     ) -> GenerateResponse {
-        let Identity { id, model, created } = identity;
+        let Identity { id, model, created, kv_transfer_params } = identity;
         GenerateResponse {
             request_id: id,
             model,
@@ -198,7 +198,7 @@ impl Dialect for Tokens {
             usage,
             prompt_logprobs: self.prompt_logprobs.take(),
             prompt_token_ids: self.prompt_token_ids.take(),
-            kv_transfer_params: (),
+            kv_transfer_params,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod completions;
+mod control;
 mod generate;
 mod status;
 mod tokenize;
@@ -17,6 +18,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use utoipa::OpenApi;
 
+pub(crate) use self::control::Controls;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::wire::fields::MAX_READ_BYTES;
@@ -31,6 +33,15 @@ use crate::wire::fields::MAX_READ_BYTES;
         chat::chat,
         tokenize::tokenize,
         tokenize::detokenize,
+        control::pause,
+        control::resume,
+        control::is_paused,
+        control::update_weights,
+        control::weight_info,
+        control::reset_prefix_cache,
+        control::sleep,
+        control::wake_up,
+        control::is_sleeping,
         status::models,
         status::version,
         status::load,
@@ -47,6 +58,16 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         }
     };
     Router::new()
+        .route("/pause", post(control::pause))
+        .route("/resume", post(control::resume))
+        .route("/is_paused", get(control::is_paused))
+        .route("/update_weights", post(control::update_weights))
+        .route("/weight_info", get(control::weight_info))
+        .route("/reset_prefix_cache", post(control::reset_prefix_cache))
+        .route("/sleep", post(control::sleep))
+        .route("/wake_up", post(control::wake_up))
+        .route("/is_sleeping", get(control::is_sleeping))
+        .route_layer(from_fn_with_state(app.clone(), control::require_flag))
         .route("/inference/v1/generate", post(generate::generate))
         .route("/inference/v1/abort_requests", post(generate::abort_requests))
         .route("/v1/completions", post(completions::completions))
@@ -59,7 +80,7 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/openapi.json", get(async || Json(Document::openapi())))
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
-        // The guard covers all that comes before it.
+        // Each guard covers all that comes before it.
         .layer(from_fn_with_state(app.clone(), require_key))
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))

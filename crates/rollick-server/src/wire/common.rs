@@ -4,17 +4,16 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::http::HeaderMap;
 use rollick_core::{Finish, StopReason};
-use rollick_engine::random_seed;
+use rollick_engine::{WeightSpan, random_seed};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::app::App;
 use crate::error::ApiError;
 use crate::wire::fields::Fields;
+use crate::wire::kv_transfer::{KvField, KvTransferParams};
 
 const MAX_REQUEST_ID_BYTES: usize = 1024;
-/// The label of the weights that the server started with.
-const WEIGHT_VERSION: &str = "default";
 
 #[derive(Deserialize, ToSchema)]
 pub(crate) struct Envelope {
@@ -32,6 +31,16 @@ pub(crate) struct Envelope {
     return_token_ids: Option<bool>,
 }
 
+/// The fields that every generating route has, for the OpenAPI document.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it describes the body, whose parts are taken one by one")]
+pub(crate) struct CommonFields {
+    #[serde(flatten)]
+    envelope: Envelope,
+    #[serde(flatten)]
+    kv: KvField,
+}
+
 #[derive(Clone, Copy, Default, Deserialize, ToSchema)]
 pub(crate) struct StreamOptions {
     pub include_usage: Option<bool>,
@@ -44,12 +53,13 @@ impl StreamOptions {
     }
 }
 
-/// What a reply and all its chunks are called.
+/// What a reply and all its chunks are called, and where its KV is.
 #[derive(Clone)]
 pub(crate) struct Identity {
     pub id: String,
     pub model: String,
     pub created: u64,
+    pub kv_transfer_params: Option<KvTransferParams>,
 }
 
 pub(crate) fn unix_time() -> u64 {
@@ -103,7 +113,12 @@ impl Envelope {
                 &format!("has over {MAX_REQUEST_ID_BYTES} bytes"),
             ));
         }
-        Ok(Identity { id: format!("{prefix}{id}"), model: model.into(), created: unix_time() })
+        Ok(Identity {
+            id: format!("{prefix}{id}"),
+            model: model.into(),
+            created: unix_time(),
+            kv_transfer_params: None,
+        })
     }
 }
 
@@ -167,19 +182,21 @@ pub(crate) struct Ending {
 /// The half-open range of the choice's tokens that came from one version of the weights.
 #[derive(Serialize, ToSchema)]
 struct WeightRange {
-    version: &'static str,
+    version: String,
     start: usize,
     end: usize,
 }
 
 impl Ending {
-    pub fn new(finish: Option<Finish>, seed: u64, total_tokens: usize) -> Self {
-        let range = WeightRange { version: WEIGHT_VERSION, start: 0, end: total_tokens };
+    pub fn new(finish: Option<Finish>, seed: u64, spans: Vec<WeightSpan>) -> Self {
+        let range = |WeightSpan { version, start, end }| WeightRange {
+            version: (*version).into(),
+            start,
+            end,
+        };
         Self {
             finish_reason: finish.as_ref().map(|finish| finish.reason.as_str()),
-            weight_versions: finish
-                .is_some()
-                .then(|| Vec::from_iter((total_tokens > 0).then_some(range))),
+            weight_versions: finish.is_some().then(|| spans.into_iter().map(range).collect()),
             stop_reason: finish.and_then(|finish| finish.stop_reason),
             seed,
         }

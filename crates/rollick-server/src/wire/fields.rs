@@ -28,7 +28,7 @@ const TREES: [&str; 5] = ["messages", "tools", "chat_template_kwargs", "tool_cho
 const MAX_NAMED: usize = 16;
 const IGNORED_FIELDS: HeaderName = HeaderName::from_static("rollick-ignored-fields");
 
-/// What vLLM or OpenAI would act on and Rollick cannot, each with a value that asks for nothing.
+/// What vLLM or OpenAI would act on and Rollick cannot, or not in this place, each with a value that asks for nothing.
 /// Null, false and empty ask for nothing too.
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("audio", ""),
@@ -103,15 +103,13 @@ pub(crate) struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    fn new(json: &'a [u8]) -> Result<Self, serde_json::Error> {
-        Ok(Self { left: serde_json::from_slice(json)?, ignored: Vec::new() })
+    /// `None` is a value that is not an object.
+    fn inner(json: &'a str) -> Option<Result<Self, ApiError>> {
+        serde_json::from_str(json).ok().map(Self::new)
     }
 
-    /// Takes the fields that `T` has.
-    pub fn take<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
-        for (name, json) in
-            TREES.iter().filter_map(|&name| Some((name, self.left.get(name)?.get())))
-        {
+    fn new(left: BTreeMap<String, &'a RawValue>) -> Result<Self, ApiError> {
+        for (name, json) in TREES.iter().filter_map(|&name| Some((name, left.get(name)?.get()))) {
             if json.bytes().filter(|byte| b",[{".contains(byte)).count() > MAX_TREE_MARKS {
                 return Err(ApiError::bad_request(
                     name,
@@ -119,6 +117,11 @@ impl<'a> Fields<'a> {
                 ));
             }
         }
+        Ok(Self { left, ignored: Vec::new() })
+    }
+
+    /// Takes the fields that `T` has.
+    pub fn take<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
         let mut left = BTreeMap::new();
         let mut leave = |path: serde_ignored::Path| {
             if let serde_ignored::Path::Map { parent: serde_ignored::Path::Root, key } = path {
@@ -150,11 +153,21 @@ impl<'a> Fields<'a> {
         read: impl FnOnce(&mut Self) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
         let json = self.left.remove(name).map(RawValue::get).filter(|&json| json != "null");
-        let mut inner = Self::new(json.unwrap_or("{}").as_bytes())
-            .map_err(|_| ApiError::bad_request(name, "must be an object"))?;
+        let mut inner = Self::inner(json.unwrap_or("{}"))
+            .ok_or_else(|| ApiError::bad_request(name, "must be an object"))??;
         let value = read(&mut inner)?;
         self.ignored.extend(inner.finish()?);
         Ok(value)
+    }
+
+    /// Reads fields of the object at `path`, if there is one, and leaves them to be taken later.
+    pub fn peek<T: DeserializeOwned>(&self, path: &[&str]) -> Result<Option<T>, ApiError> {
+        let inner = path.first().and_then(|&name| Self::inner(self.left.get(name)?.get()));
+        match inner.transpose()? {
+            Some(mut inner) if path.len() == 1 => inner.take().map(Some),
+            Some(inner) => inner.peek(&path[1..]),
+            None => Ok(None),
+        }
     }
 
     /// Notes something that the request has and that takes no effect.
@@ -190,7 +203,7 @@ fn asks_for_nothing(value: &RawValue, neutral: &str) -> bool {
 /// A JSON body, not yet parsed.
 pub(crate) struct Body {
     pub headers: HeaderMap,
-    bytes: Bytes,
+    pub bytes: Bytes,
 }
 
 impl<S: Send + Sync> FromRequest<S> for Body {
@@ -231,16 +244,17 @@ impl Body {
     pub async fn parse<T: Send + 'static>(
         self,
         app: Arc<App>,
-        read: fn(&App, &mut Fields) -> Result<T, ApiError>,
+        read: impl FnOnce(&App, &mut Fields) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<(HeaderMap, T), ApiError> {
         let parse = move || {
-            let mut fields = Fields::new(&self.bytes).map_err(|error| {
+            let object = serde_json::from_slice(&self.bytes).map_err(|error| {
                 ApiError::new(
                     StatusCode::BAD_REQUEST,
                     None,
                     format!("the body is not a JSON object: {error}"),
                 )
             })?;
+            let mut fields = Fields::new(object)?;
             let value = read(&app, &mut fields)?;
             let plain =
                 |c: char| if c.is_ascii_alphanumeric() || "_.-".contains(c) { c } else { '?' };

@@ -3,6 +3,8 @@
 pub(crate) mod common;
 pub(crate) mod conversation;
 pub(crate) mod fields;
+pub(crate) mod kv_transfer;
 pub(crate) mod logprobs;
+pub(crate) mod options;
 pub(crate) mod prompts;
 pub(crate) mod sampling;

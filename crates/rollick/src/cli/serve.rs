@@ -1,7 +1,6 @@
 //! `rollick serve`
 
 use crate::EngineConfig;
-use anyhow::Context;
 use rollick_server::{Server, ServerConfig};
 
 #[derive(clap::Args)]
@@ -18,9 +17,8 @@ pub struct Args {
 }
 
 pub fn run(Args { model, weight_version, server, engine }: Args) -> anyhow::Result<u8> {
-    let address = format!("{}:{}", server.host, server.port);
     // Before the model, so that a port in use is reported at once.
-    let server = Server::bind(server).with_context(|| format!("cannot listen on {address}"))?;
+    let server = Server::bind(server)?;
     server.run(crate::load(&model, &EngineConfig { weight_version, ..engine })?)?;
     Ok(0)
 }

@@ -1,0 +1,232 @@
+//! What a trainer does between rollouts, under vLLM's names. Each call is safe to repeat.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
+use rollick_engine::{EngineError, PauseMode, SleepLevel, WeightUpdate};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::task::spawn_blocking;
+use utoipa::{IntoParams, ToSchema};
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::wire::fields::{Body, Fields};
+use crate::wire::options::Options;
+
+type Reply = Result<(HeaderMap, Json<Value>), ApiError>;
+
+/// What the control routes remember between calls.
+#[derive(Default)]
+pub(crate) struct Controls {
+    /// Updates go one at a time, so that retries neither reorder nor multiply them in memory.
+    updating: tokio::sync::Mutex<()>,
+    /// The tags that have been woken since the last sleep.
+    woken: std::sync::Mutex<Vec<Tag>>,
+}
+
+pub(super) async fn require_flag(
+    State(app): State<Arc<App>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    if !app.config.enable_rl_control {
+        let message = "this route needs a server that was started with --enable-rl-control";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, None, message));
+    }
+    Ok(next.run(request).await)
+}
+
+fn pause_mode(name: Option<String>) -> Result<PauseMode, ApiError> {
+    let mode = name.map_or(Ok(PauseMode::Abort), |name| name.parse());
+    mode.map_err(|problem| ApiError::bad_request("mode", &problem))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct PauseOptions {
+    /// `abort` (the default), `wait` or `keep`.
+    mode: Option<String>,
+    /// False lets kept requests go on with their old KV after an update.
+    clear_cache: Option<bool>,
+}
+
+/// Stop serving, and answer once no step runs
+#[utoipa::path(post, path = "/pause", params(PauseOptions), responses(
+    (status = 200, description = "`status`", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn pause(State(app): State<Arc<App>>, options: Options) -> Reply {
+    let (ignored, PauseOptions { mode, clear_cache }) = options.parse(&app).await?;
+    app.engine.pause(pause_mode(mode)?, clear_cache != Some(false)).done().await?;
+    Ok((ignored, Json(json!({"status": "paused"}))))
+}
+
+#[derive(Deserialize)]
+struct NoOptions {}
+
+/// End a pause
+#[utoipa::path(post, path = "/resume", responses(
+    (status = 200, description = "`status`", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn resume(State(app): State<Arc<App>>, options: Options) -> Reply {
+    let (ignored, NoOptions {}) = options.parse(&app).await?;
+    app.engine.resume().done().await?;
+    Ok((ignored, Json(json!({"status": "resumed"}))))
+}
+
+/// Whether a pause holds
+#[utoipa::path(get, path = "/is_paused", responses(
+    (status = 200, description = "`is_paused`", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn is_paused(State(app): State<Arc<App>>) -> Json<Value> {
+    Json(json!({"is_paused": app.engine.status().paused}))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct UpdateRequest {
+    /// A checkpoint's folder, on the server's file system.
+    #[schema(value_type = String)]
+    weight_dir: PathBuf,
+    /// Labels the tokens that the new weights give. The default is their fingerprint.
+    weight_version: Option<String>,
+    /// Allows a checkpoint that has only some of the tensors.
+    partial: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct ForeignUpdate {
+    update_info: Option<serde::de::IgnoredAny>,
+}
+
+/// Replace the weights, all or nothing
+#[utoipa::path(post, path = "/update_weights", request_body = UpdateRequest, responses(
+    (status = 200, description = "As for /weight_info", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn update_weights(State(app): State<Arc<App>>, body: Body) -> Reply {
+    let read = |_: &App, fields: &mut Fields| match fields.take::<ForeignUpdate>()?.update_info {
+        Some(_) => Err(ApiError::bad_request("update_info", "is not supported; send weight_dir")),
+        None => fields.take(),
+    };
+    let (ignored, request) = body.parse(app.clone(), read).await?;
+    // A task of its own, so that a client that leaves does not undo what it asked for.
+    Ok((ignored, tokio::spawn(update(app, request)).await??))
+}
+
+async fn update(app: Arc<App>, request: UpdateRequest) -> Result<Json<Value>, ApiError> {
+    let UpdateRequest { weight_dir, weight_version: version, partial } = request;
+    let (_turn, owner) = (app.controls.updating.lock().await, app.clone());
+    let queue = move || {
+        let refuse =
+            |cause: String| ApiError::new(StatusCode::BAD_REQUEST, Some("weight_dir"), cause);
+        let tensors =
+            owner.engine.read_weights(&weight_dir).map_err(|error| refuse(error.to_string()))?;
+        let update = WeightUpdate { tensors, version, complete: partial != Some(true) };
+        owner.engine.update_weights(update).map_err(|error| match error {
+            EngineError::Weights(error) => refuse(error.to_string()),
+            error => ApiError::renamed(error, &[("the update", "weight_dir")]),
+        })
+    };
+    spawn_blocking(queue).await??.done().await?;
+    tracing::info!("the weights are now version {:?}", app.engine.status().weight_version);
+    Ok(weight_info(State(app.clone())).await)
+}
+
+/// The weights in use
+#[utoipa::path(get, path = "/weight_info", responses(
+    (status = 200, description = "`weight_version` and `fingerprint`", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn weight_info(State(app): State<Arc<App>>) -> Json<Value> {
+    let status = app.engine.status();
+    Json(json!({"weight_version": *status.weight_version, "fingerprint": status.fingerprint}))
+}
+
+/// Forget every cached prefix
+#[utoipa::path(post, path = "/reset_prefix_cache", responses(
+    (status = 200, description = "`success`", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn reset_prefix_cache(State(app): State<Arc<App>>, options: Options) -> Reply {
+    let (ignored, NoOptions {}) = options.parse(&app).await?;
+    app.engine.reset_prefix_cache()?;
+    Ok((ignored, Json(json!({"success": true}))))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct SleepOptions {
+    /// 1 (the default) keeps the weights in host memory, and 2 drops them.
+    level: Option<u8>,
+    /// As for /pause.
+    mode: Option<String>,
+}
+
+/// Free the KV cache and the GPU
+#[utoipa::path(post, path = "/sleep", params(SleepOptions), responses(
+    (status = 200, description = "`status` and `level`", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn sleep(State(app): State<Arc<App>>, options: Options) -> Reply {
+    let (ignored, SleepOptions { level, mode }) = options.parse(&app).await?;
+    let (number, mode) = (level.unwrap_or(1), pause_mode(mode)?);
+    let level =
+        SleepLevel::try_from(number).map_err(|problem| ApiError::bad_request("level", &problem))?;
+    app.controls.woken.lock().expect("no holder panics").clear();
+    app.engine.sleep(level, mode).done().await?;
+    Ok((ignored, Json(json!({"status": "sleeping", "level": number}))))
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Tag {
+    Weights,
+    KvCache,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct WakeOptions {
+    /// Memory is taken once both have been named, since an update needs neither. The default is both.
+    #[param(inline)]
+    tags: Option<Vec<Tag>>,
+}
+
+/// End a sleep
+#[utoipa::path(post, path = "/wake_up", params(WakeOptions), responses(
+    (status = 200, description = "`status`", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn wake_up(State(app): State<Arc<App>>, options: Options) -> Reply {
+    let (ignored, WakeOptions { tags }) = options.parse(&app).await?;
+    let both = [Tag::Weights, Tag::KvCache];
+    let complete = {
+        let (tags, mut woken) =
+            (tags.unwrap_or_default(), app.controls.woken.lock().expect("no holder panics"));
+        let named = |tag: &Tag| tags.is_empty() || tags.contains(tag) || woken.contains(tag);
+        *woken = both.into_iter().filter(named).collect();
+        *woken == both
+    };
+    if complete {
+        app.engine.wake_up().done().await?;
+    }
+    let status = if app.engine.status().sleeping { "sleeping" } else { "awake" };
+    Ok((ignored, Json(json!({"status": status}))))
+}
+
+/// Whether a sleep holds
+#[utoipa::path(get, path = "/is_sleeping", responses(
+    (status = 200, description = "`is_sleeping`", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn is_sleeping(State(app): State<Arc<App>>) -> Json<Value> {
+    Json(json!({"is_sleeping": app.engine.status().sleeping}))
+}

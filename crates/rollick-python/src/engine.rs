@@ -1,0 +1,155 @@
+//! The engine's handle.
+
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use rollick::{ChatOptions, PauseMode, SleepLevel, WeightUpdate};
+use serde_json::Value;
+
+use crate::batch::Batch;
+use crate::error::{EngineError, from_engine, from_load};
+use crate::fork::ProcessLocal;
+use crate::request::{parse, requests, tokenizer, value_error};
+use crate::tensor::{Tensor, share};
+use crate::wait::{in_background, until_done};
+use crate::{log, settings};
+
+/// A dict of the named fields of structs.
+macro_rules! fields {
+    ($py:expr, $($from:expr => [$($field:ident),+]),+) => {{
+        let dict = PyDict::new($py);
+        $($(dict.set_item(stringify!($field), &$from.$field)?;)+)+
+        PyResult::Ok(dict)
+    }};
+}
+
+#[pyclass(frozen, module = "rollick._native")]
+pub struct Engine(ProcessLocal<Mutex<Option<Arc<rollick::Engine>>>>);
+
+impl Engine {
+    fn open(&self) -> PyResult<Arc<rollick::Engine>> {
+        let engine = self.0.get()?.lock().expect("no holder panics").clone();
+        engine.ok_or_else(|| EngineError::new_err("the engine is closed"))
+    }
+}
+
+#[pymethods]
+impl Engine {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        model: String,
+        settings: &Bound<'_, PyAny>,
+        tensors: Option<Vec<Bound<'_, Tensor>>>,
+    ) -> PyResult<Self> {
+        log::install();
+        let config = settings::config(settings)?;
+        let shared = tensors.as_deref().map(share);
+        let engine = in_background(py, move || match shared {
+            Some(tensors) => rollick::load_with_weights(&model, tensors, &config),
+            None => rollick::load(&model, &config),
+        })?;
+        Ok(Self(ProcessLocal::new(Mutex::new(Some(Arc::new(engine.map_err(from_load)?))))))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        if let Ok(slot) = self.0.get() {
+            let engine = slot.lock().expect("no holder panics").take();
+            py.detach(|| drop(engine));
+        }
+    }
+
+    fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let engine = self.open()?;
+        fields!(
+            py,
+            engine.info() => [numerics, device, max_num_seqs, kv_cache_tokens],
+            engine.info().limits => [vocab_size, max_model_len, eos_token_ids]
+        )
+    }
+
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let stats = self.open()?.stats();
+        fields!(py, stats => [
+            running, waiting, kv_blocks_held, kv_blocks_touched, graph_steps, eager_steps,
+            computed_tokens, prompt_tokens, generated_tokens, preemptions, prefix_cache_queries,
+            prefix_cache_hits
+        ])
+    }
+
+    fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let status = self.open()?.status();
+        let dict = fields!(py, status => [fingerprint, paused, sleeping])?;
+        dict.set_item("weight_version", &*status.weight_version)?;
+        Ok(dict)
+    }
+
+    fn encode_text(&self, py: Python<'_>, text: &str) -> PyResult<Vec<u32>> {
+        py.detach(|| tokenizer(&*self.open()?)?.encode_prompt(text).map_err(value_error))
+    }
+
+    /// `chat` is the JSON of the messages, the tools and the template's other variables.
+    fn encode_chat(&self, py: Python<'_>, chat: &str) -> PyResult<Vec<u32>> {
+        py.detach(|| {
+            let (messages, tools, kwargs): (Vec<Value>, _, _) = parse(chat)?;
+            let options = ChatOptions { tools, kwargs, ..ChatOptions::default() };
+            tokenizer(&*self.open()?)?.encode_chat(&messages, &options).map_err(value_error)
+        })
+    }
+
+    /// Each prompt is its token ids and the JSON of its parameters.
+    fn submit(
+        &self,
+        py: Python<'_>,
+        prompts: Vec<(Bound<'_, PyAny>, String)>,
+        priority: i64,
+        cache_salt: Option<&str>,
+    ) -> PyResult<Batch> {
+        let engine = self.open()?;
+        let requests = requests(&engine, &prompts, priority, cache_salt)?;
+        py.detach(move || Batch::submit(&engine, requests))
+    }
+
+    fn update_weights(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Bound<'_, Tensor>>,
+        version: Option<String>,
+        complete: bool,
+    ) -> PyResult<()> {
+        let update = WeightUpdate { tensors: share(&tensors), version, complete };
+        let control = py.detach(|| self.open()?.update_weights(update).map_err(from_engine))?;
+        until_done(py, control)
+    }
+
+    fn pause(&self, py: Python<'_>, mode: &str, clear_cache: bool) -> PyResult<()> {
+        let control = self.open()?.pause(pause_mode(mode)?, clear_cache);
+        until_done(py, control)
+    }
+
+    fn resume(&self, py: Python<'_>) -> PyResult<()> {
+        let control = self.open()?.resume();
+        until_done(py, control)
+    }
+
+    fn sleep(&self, py: Python<'_>, level: i64, mode: &str) -> PyResult<()> {
+        let level = (u8::try_from(level).ok().and_then(|level| SleepLevel::try_from(level).ok()))
+            .ok_or_else(|| value_error(format!("level must be 1 or 2, got {level}")))?;
+        let control = self.open()?.sleep(level, pause_mode(mode)?);
+        until_done(py, control)
+    }
+
+    fn wake_up(&self, py: Python<'_>) -> PyResult<()> {
+        let control = self.open()?.wake_up();
+        until_done(py, control)
+    }
+
+    fn reset_prefix_cache(&self) -> PyResult<()> {
+        self.open()?.reset_prefix_cache().map_err(from_engine)
+    }
+}
+
+fn pause_mode(name: &str) -> PyResult<PauseMode> {
+    name.parse().map_err(|problem| value_error(format!("mode {problem}")))
+}

@@ -1,0 +1,251 @@
+"""The engine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NoReturn, TypeAlias
+
+from . import _live_model, _log, _native
+from ._outputs import EngineInfo, RequestOutput, Score, Stats
+from ._params import SamplingParams, params_as_json
+from ._prompts import Prompt, TokenIds, encode_prompts
+from ._tensors import NamedTensors, import_tensors
+from ._waiting import next_output, next_output_async
+
+PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
+
+
+class Engine:
+    """A model that is ready to sample. Threads may share it, and their calls are batched together.
+
+    `model` is a folder, or an `owner/name` on the Hugging Face Hub. docs/models.md and
+    docs/cuda.md describe the settings. `weights`, as `update_weights` takes them, stand in for a
+    folder's weight files.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        max_model_len: int | None = None,
+        kv_cache_tokens: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        decode_steps: int | None = None,
+        no_graphs: bool = False,
+        idle_cache_tokens: int | None = None,
+        weight_version: str | None = None,
+        weights: NamedTensors | Any = None,
+    ) -> None:
+        settings = {
+            # A torch.device prints as its name.
+            "device": str(device),
+            "threads": threads,
+            "max_num_seqs": max_num_seqs,
+            "max_num_batched_tokens": max_num_batched_tokens,
+            "max_model_len": max_model_len,
+            "kv_cache_tokens": kv_cache_tokens,
+            "gpu_memory_utilization": gpu_memory_utilization,
+            "decode_steps": decode_steps,
+            "no_graphs": no_graphs,
+            "idle_cache_tokens": idle_cache_tokens,
+            "weight_version": weight_version,
+        }
+        tensors = None if weights is None else _tensors_of(weights)
+        with _log.flushing():
+            self._native = _native.Engine(os.fspath(model), settings, tensors)
+        self._name = os.fspath(model)
+        # This runs at exit too, so the engine's threads end before the interpreter does.
+        self._close = weakref.finalize(self, self._native.close)
+
+    @classmethod
+    def from_transformers(cls, model: Any, tokenizer: Any = None, **settings: Any) -> Engine:
+        """Starts from a copy of `named_weights(model)`, with no weight file in between.
+
+        Without a tokenizer, prompts must be token ids and completions have no text.
+        """
+        with tempfile.TemporaryDirectory(prefix="rollick-") as folder:
+            _live_model.save_configs(model, folder)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+                if not os.path.exists(f"{folder}/tokenizer.json"):
+                    raise ValueError("the tokenizer must be a fast one, with a tokenizer.json")
+            engine = cls(folder, weights=model, **settings)
+        inner = _live_model.unwrap(model)
+        engine._name = inner.config.name_or_path or type(inner).__name__
+        return engine
+
+    def close(self) -> None:
+        """Frees the engine. Calls that are waiting, and later ones, raise `EngineError`."""
+        with _log.flushing():
+            self._close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an Engine cannot be pickled or copied; start one in each process")
+
+    @property
+    def info(self) -> EngineInfo:
+        return EngineInfo(model=self._name, **self._native.info())
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(**self._native.stats())
+
+    @property
+    def weight_version(self) -> str:
+        """Unless it was given, "default" at the start, and the fingerprint after an update."""
+        return str(self._native.status()["weight_version"])
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the current weights, and the parts of the config that change the logits."""
+        return str(self._native.status()["fingerprint"])
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._native.status()["paused"])
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._native.status()["sleeping"])
+
+    def encode(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[list[int]]:
+        """The token ids that `generate` would run for each prompt."""
+        encoded = encode_prompts(self._native, prompts, tools, chat_template_kwargs)
+        return [list(token_ids) for token_ids in encoded]
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | Iterable[SamplingParams] | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **overrides: Any,
+    ) -> list[RequestOutput]:
+        """Samples each prompt, and returns the groups in the prompts' order.
+
+        A prompt is token ids, a string that is taken as it is, or chat messages. `params` serves
+        all prompts or has one item for each, and `overrides` replace its fields. Nothing runs
+        unless every prompt is valid.
+        """
+        encoded = encode_prompts(self._native, prompts, tools, chat_template_kwargs)
+        with self._running(encoded, params, overrides, priority, cache_salt) as batch:
+            outputs = [next_output(batch) for _ in encoded]
+        return sorted(outputs, key=lambda output: output.index)
+
+    async def generate_async(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | Iterable[SamplingParams] | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **overrides: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """As `generate`, but yields each group as it finishes.
+
+        The work starts with the iteration. Cancelling, closing or dropping the iterator aborts
+        what is left.
+        """
+        encoded = encode_prompts(self._native, prompts, tools, chat_template_kwargs)
+        with self._running(encoded, params, overrides, priority, cache_salt) as batch:
+            for _ in encoded:
+                yield await next_output_async(batch)
+
+    def score(self, token_id_lists: Iterable[TokenIds], top_k: int = 0) -> list[Score]:
+        """The raw logprob of each token from the second on, and the `top_k` likeliest there."""
+        scores = []
+        for output in self.generate(token_id_lists, max_tokens=0, prompt_logprobs=top_k):
+            token_ids, logprobs = output.prompt_token_ids, output.prompt_logprobs or []
+            if output.completions[0].finish_reason == "abort":
+                raise _native.EngineError(f"prompt {output.index}: scoring was aborted")
+            scores.append(Score(token_ids, logprobs, output.prompt_top_logprobs))
+        return scores
+
+    def update_weights(self, weights: NamedTensors | Any, *, version: str | None = None) -> None:
+        """Replaces some or all of the weights, or on an error none, and drops cached prefixes.
+
+        `weights` is a torch model, or a mapping or iterable of names and DLPack tensors. Unless the
+        engine is paused, running requests first finish on the old weights. The tensors must not
+        change during the call, except that an iterator may reuse its buffer for the next item.
+        """
+        with _log.flushing():
+            # A model that lacks a tensor is another model, not a partial update.
+            self._native.update_weights(
+                _tensors_of(weights), version, _live_model.is_model(weights)
+            )
+
+    def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """Stops sampling until `resume`. Running requests are aborted, waited for, or kept.
+
+        With `clear_cache=False`, kept requests go on from their old KV after an update.
+        """
+        with _log.flushing():
+            self._native.pause(mode, clear_cache)
+
+    def resume(self) -> None:
+        with _log.flushing():
+            self._native.resume()
+
+    def sleep(self, level: Literal[1, 2] = 1, mode: PauseMode = "wait") -> None:
+        """Frees the KV cache until `wake_up`. `mode` is as for `pause`.
+
+        Level 1 also moves the weights off the GPU. Level 2 drops them, and the engine then needs a
+        full update.
+        """
+        with _log.flushing():
+            self._native.sleep(level, mode)
+
+    def wake_up(self) -> None:
+        with _log.flushing():
+            self._native.wake_up()
+
+    def reset_prefix_cache(self) -> None:
+        """Later requests find nothing that was cached before this call."""
+        self._native.reset_prefix_cache()
+
+    @contextlib.contextmanager
+    def _running(
+        self,
+        prompts: list[Sequence[int]],
+        params: SamplingParams | Iterable[SamplingParams] | None,
+        overrides: Mapping[str, Any],
+        priority: int,
+        cache_salt: str | None,
+    ) -> Iterator[_native.Batch]:
+        requests = zip(prompts, params_as_json(params, overrides, len(prompts)), strict=True)
+        with _log.flushing():
+            batch = self._native.submit(list(requests), priority, cache_salt)
+        # A traceback can keep the batch alive, so dropping it would not be enough.
+        with contextlib.closing(batch):
+            yield batch
+
+
+def _tensors_of(weights: NamedTensors | Any) -> list[_native.Tensor]:
+    if _live_model.is_model(weights):
+        return import_tensors(_live_model.iter_weights(weights), stable=True)
+    return import_tensors(weights)

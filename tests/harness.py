@@ -1,11 +1,13 @@
-"""Runs the real binary as a server."""
+"""Runs the real binary as a server, and the stock router in front of it."""
 
 import contextlib
 import http.client
 import json
 import os
 import re
+import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -128,3 +130,31 @@ def serve(model: str | Path, *flags: str) -> Iterator[Server]:
         finally:
             process.kill()
         server.reader.join()
+
+
+def free_ports() -> list[str]:
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        return [str(listener.getsockname()[1]) for listener in (a, b)]
+
+
+@contextlib.contextmanager
+def vllm_router(*flags: str) -> Iterator[Client]:
+    port, metrics_port = free_ports()
+    command = [str(Path(sys.executable).with_name("vllm-router")), "--policy", "round_robin"]
+    command += ["--host", "127.0.0.1", "--port", port, "--worker-startup-check-interval", "1"]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port, *flags]
+    router = Client(f"http://127.0.0.1:{port}")
+
+    def is_up() -> bool:
+        assert process.poll() is None, "the router ended"
+        try:
+            return router.call("/v1/models")[0] == 200
+        except ConnectionError:
+            return False
+
+    with subprocess.Popen(command) as process:
+        try:
+            wait_for(is_up)
+            yield router
+        finally:
+            process.kill()

@@ -5,6 +5,8 @@ from harness import GENERATE, wait_for
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 ROUTES = [GENERATE, COMPLETIONS, CHAT]
 ABORT = "/inference/v1/abort_requests"
+CONTROL_QUERIES = ["/is_paused", "/is_sleeping", "/weight_info"]
+CONTROLS = ["/pause", "/resume", "/update_weights", "/reset_prefix_cache", "/sleep", "/wake_up"]
 HELLO = [{"role": "user", "content": "Hello"}]
 # A sample that nobody aborts runs for longer than any test waits.
 ENDLESS = {"ignore_eos": True, "max_tokens": None}
@@ -22,6 +24,14 @@ def request(route, logprobs=None, **params):
 
 def logprobs_of(choice):
     return [entry["logprob"] for entry in choice["logprobs"]["content"]]
+
+
+def ids_of(chunks):
+    return [id for chunk in chunks for id in chunk["choices"][0]["token_ids"]]
+
+
+def cached_tokens(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def ended(server, reason):

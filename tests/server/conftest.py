@@ -1,12 +1,15 @@
 import pytest
 from chat_models import save_chat, save_scripted
+from checkpoints import save_changed, train
 from harness import serve
 from openai import OpenAI
 
-pytest.register_assert_rewrite("api")
+pytest.register_assert_rewrite("api", "split", "versions", "wiretap")
 
 # More threads only slow a tiny model.
 FLAGS = ["--served-model-name", "tiny", "--threads", "1"]
+# Longer than any test waits, so that no expiry or timeout can stand in for a release.
+KV_TERMS = {"--kv-lease-seconds": "3600", "--kv-timeout-seconds": "3600"}
 
 
 @pytest.fixture(scope="session")
@@ -49,4 +52,47 @@ def speaker(start, tmp_path_factory):
     script = save_scripted(folder, pieces)
     with start(model=folder) as server:
         server.script = script
+        yield server
+
+
+@pytest.fixture(scope="session")
+def start_kv(start, folder):
+    """Starts a server that takes part in transfers, and by default cannot hide a failed one."""
+
+    def start_kv(*flags, model=folder, policy="fail"):
+        terms = [word for term in KV_TERMS.items() if term[0] not in flags for word in term]
+        terms += ["--kv-load-failure-policy", policy] if policy else []
+        return start("--kv-port", "0", "--enable-rl-control", *terms, *flags, model=model)
+
+    return start_kv
+
+
+@pytest.fixture(scope="session")
+def prefiller(start_kv):
+    with start_kv("--host", "127.0.0.2") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def decoder(start_kv):
+    with start_kv("--host", "127.0.0.3") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def trained(folder, tmp_path_factory):
+    """A later checkpoint of the model."""
+    return save_changed(folder, tmp_path_factory.mktemp("trained"), train)
+
+
+@pytest.fixture(scope="session")
+def fresh_servers(server, start, trained):
+    """By version, servers that loaded those weights and are never updated."""
+    with start("--weight-version", "new", model=trained) as new:
+        yield {"default": server, "new": new}
+
+
+@pytest.fixture
+def trainee(start):
+    with start("--enable-rl-control") as server:
         yield server

@@ -1,10 +1,11 @@
 """The OpenAPI document is valid, and true to the server."""
 
 import pytest
-from api import ABORT, CHAT, COMPLETIONS, HELLO, ROUTES, request
+from api import ABORT, CHAT, COMPLETIONS, CONTROL_QUERIES, CONTROLS, HELLO, ROUTES, request
 from harness import GENERATE
 from jsonschema import Draft202012Validator, ValidationError
 from openapi_spec_validator import validate
+from split import ASK, KV, fresh
 
 FULL = {"logprobs": 2, "prompt_logprobs": 1, "max_tokens": 3, "n": 2, "stop": ["a"], "top_k": 4}
 EXCHANGES = [
@@ -42,6 +43,8 @@ def test_the_document_is_valid_and_has_every_route(document):
     validate(document)
     assert set(document["paths"]) == {path for path, _ in EXCHANGES} | {
         ABORT,
+        *CONTROLS,
+        *CONTROL_QUERIES,
         "/health",
         "/metrics",
     }
@@ -54,6 +57,14 @@ def test_real_requests_and_replies_match_it(server, document, path, body):
         check(document, operation["requestBody"], body)
     status, reply = server.call(path, body)
     check(document, operation["responses"]["200" if status == 200 else "default"], reply)
+
+
+def test_a_ticket_matches_it_going_out_and_coming_in(prefiller, decoder, document):
+    operation, body = document["paths"][GENERATE]["post"], fresh()
+    reply = prefiller.ok(GENERATE, body | {KV: ASK})
+    check(document, operation["responses"]["200"], reply)
+    check(document, operation["requestBody"], body | {KV: reply[KV]})
+    decoder.ok(GENERATE, body | {KV: reply[KV]})
 
 
 @pytest.mark.parametrize("route", ROUTES)

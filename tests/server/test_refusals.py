@@ -51,7 +51,6 @@ def test_a_bad_or_unsupported_parameter_is_named(server, route, name, value):
         (GENERATE, {"sampling_params": {"prompt_logprobs": 0}, "stream": True}, "prompt_logprobs"),
         (GENERATE, {"stream_options": {"include_usage": True}}, "stream_options"),
         (GENERATE, {"output_mode": "text"}, "output_mode"),
-        (GENERATE, {"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
         (GENERATE, {"cache_salt": "s" * 1025}, "cache_salt"),
         (GENERATE, {"request_id": "r" * 1025}, "request_id"),
         (COMPLETIONS, {"prompt": []}, "prompt"),

@@ -1,18 +1,8 @@
 """Two servers behind the stock `vllm-router`."""
 
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from api import COMPLETIONS, ROUTES, assert_refused, request
-from harness import GENERATE, Client, wait_for
-
-
-def free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        return [str(listener.getsockname()[1]) for listener in (a, b)]
+from harness import GENERATE, vllm_router
 
 
 @pytest.fixture(scope="module")
@@ -23,26 +13,8 @@ def workers(start):
 
 @pytest.fixture(scope="module")
 def router(workers):
-    port, metrics_port = free_ports()
-    command = [Path(sys.executable).with_name("vllm-router"), "--policy", "round_robin"]
-    command += ["--worker-urls", *(worker.url for worker in workers)]
-    command += ["--host", "127.0.0.1", "--port", port, "--worker-startup-check-interval", "1"]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port]
-    router = Client(f"http://127.0.0.1:{port}")
-
-    def is_up():
-        assert process.poll() is None, "the router ended"
-        try:
-            return router.call("/v1/models")[0] == 200
-        except ConnectionError:
-            return False
-
-    with subprocess.Popen(command) as process:
-        try:
-            wait_for(is_up)
-            yield router
-        finally:
-            process.kill()
+    with vllm_router("--worker-urls", *(worker.url for worker in workers)) as router:
+        yield router
 
 
 @pytest.mark.parametrize("route", ROUTES)

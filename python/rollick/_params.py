@@ -33,7 +33,7 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    logprobs_mode: Literal["raw", "processed"] = "raw"
+    logprobs_mode: Literal["raw", "processed", "scaled"] = "raw"
     return_sampling_mask: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False

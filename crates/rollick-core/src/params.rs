@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 /// Which distribution the logprobs of generated tokens describe.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum LogprobsMode {
     /// The model's own, before bias, penalties, temperature and truncation.
     #[default]
@@ -15,6 +16,9 @@ pub enum LogprobsMode {
     /// The one that the token was drawn from.
     #[serde(alias = "processed_logprobs")]
     Processed,
+    /// The model's own at the sampling temperature, with nothing else applied: what a trainer
+    /// computes. Under argmax it is the raw one.
+    Scaled,
 }
 
 /// How to sample. The defaults draw from the model's unmodified distribution.

@@ -77,6 +77,15 @@ impl Selection {
         self.temperature.recip().min(f32::MAX)
     }
 
+    /// What the unedited logits are multiplied by for the logprobs. `None` if those are processed.
+    pub fn logprobs_scale(&self) -> Option<f32> {
+        match self.logprobs_mode {
+            LogprobsMode::Processed => None,
+            LogprobsMode::Scaled if self.temperature > 0.0 => Some(self.scale()),
+            LogprobsMode::Scaled | LogprobsMode::Raw => Some(1.0),
+        }
+    }
+
     /// Min-p keeps the logits that are at least the largest plus this.
     pub fn min_p_reach(&self) -> f64 {
         libm::log(self.min_p.into()) * f64::from(self.temperature)

@@ -431,3 +431,20 @@ fn a_group_imports_its_prompt_once_and_runs_only_the_last_token() {
         );
     }
 }
+
+#[test]
+fn a_crowded_decoder_keeps_what_it_imported_until_the_request_runs() {
+    let mut rig = Rig::new(8, 64, Capacity { kv_blocks: 20, max_in_flight: 1, decode_steps: 1 });
+    for len in 30..80 {
+        let id = rig.add(Request { cache_salt: Some(len.to_string()), ..single(len, 10) });
+        rig.scheduler.import(id);
+    }
+    while !rig.scheduler.is_idle() {
+        rig.step();
+        while !rig.results.holds.is_empty() {
+            rig.give_back(0, true);
+        }
+    }
+    let stats = rig.drain();
+    assert_eq!((stats.computed_tokens, stats.preemptions), (stats.generated_tokens, 0));
+}

@@ -39,11 +39,11 @@ struct Slot {
     float repetition_penalty;
     float presence_penalty;
     float frequency_penalty;
+    float logprobs_scale;
     u32 top_k;
     u32 min_tokens;
     u32 max_tokens;
     u32 flags;
-    u32 unused;
 };
 constexpr u32 GREEDY = 1, EDITS = 2, RESTRICTED = 4, PROCESSED_LOGPROBS = 8, RETURNS_MASK = 16;
 

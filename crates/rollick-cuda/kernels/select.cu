@@ -152,6 +152,7 @@ KERNEL(select_tokens, SelectParams, 1024) {
     u64 total = 0;
     if (output.kind == PICK) {
         Distribution drawn = of;
+        of.scale = slot.logprobs_scale;
         bool changed = slot.flags & EDITS || slot.generated < slot.min_tokens;
         if (changed) {
             float* edited = p.edited + (u64)blockIdx.x * p.stride;
@@ -172,7 +173,7 @@ KERNEL(select_tokens, SelectParams, 1024) {
             }
             if (slot.top_p < 1.0f) {
                 u64 before = drawn.total();
-                if (!changed && slot.scale == 1.0f && !slot.top_k) total = before;
+                if (!changed && slot.scale == of.scale && !slot.top_k) total = before;
                 drawn.floor = drawn.nucleus(slot.top_p, before);
             }
             drawn.floor = fmaxf(drawn.floor, (float)(drawn.max + slot.min_p_reach));
@@ -182,7 +183,7 @@ KERNEL(select_tokens, SelectParams, 1024) {
         }
         if (slot.flags & RETURNS_MASK)
             write_mask(drawn, words + RECORD_WORDS + 2 * output.top_logprobs);
-        changed |= drawn.scale != 1.0f || drawn.floor != of.floor;
+        changed |= drawn.scale != of.scale || drawn.floor != of.floor;
         if (slot.flags & PROCESSED_LOGPROBS || !changed) of = drawn, total = drawn_total;
     }
 

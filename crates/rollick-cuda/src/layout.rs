@@ -22,8 +22,8 @@ mirror! {
         seed, context: u64;
         min_p_reach: f64;
         position, generated, over, last_token: u32;
-        scale, top_p, repetition_penalty, presence_penalty, frequency_penalty: f32;
-        top_k, min_tokens, max_tokens, flags, unused: u32;
+        scale, top_p, repetition_penalty, presence_penalty, frequency_penalty, logprobs_scale: f32;
+        top_k, min_tokens, max_tokens, flags: u32;
     }
     struct SlotInit { state: Slot; slot, first_entry, entries, unused: u32; }
     struct Entry { id, marks: u32; bias: f32; }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rollick_core::{LogprobsMode, Selection};
+use rollick_core::Selection;
 
 use crate::CudaError;
 use crate::buffers::Allocator;
@@ -85,7 +85,7 @@ fn state_of(sample: &rollick_core::SlotInit) -> Slot {
         (Slot::GREEDY, selection.temperature == 0.0),
         (Slot::EDITS, restricted || !selection.logit_bias.is_empty() || selection.has_penalties()),
         (Slot::RESTRICTED, restricted),
-        (Slot::PROCESSED_LOGPROBS, selection.logprobs_mode == LogprobsMode::Processed),
+        (Slot::PROCESSED_LOGPROBS, selection.logprobs_scale().is_none()),
         (Slot::RETURNS_MASK, selection.return_mask),
     ];
     Slot {
@@ -99,6 +99,7 @@ fn state_of(sample: &rollick_core::SlotInit) -> Slot {
         repetition_penalty: selection.repetition_penalty,
         presence_penalty: selection.presence_penalty,
         frequency_penalty: selection.frequency_penalty,
+        logprobs_scale: selection.logprobs_scale().unwrap_or(1.0),
         top_k: selection.top_k,
         min_tokens: selection.min_tokens,
         max_tokens: selection.max_tokens,

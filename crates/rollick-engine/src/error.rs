@@ -33,8 +33,8 @@ pub enum EngineError {
     /// With the name of one tensor that it lacks.
     #[error("a level 2 sleep dropped the weights, and no update has brought back {0}")]
     NoWeights(String),
-    #[error("the engine was resumed before the pause had taken effect")]
-    Resumed,
+    #[error("a resume or another pause came before this one had taken effect")]
+    CalledOff,
     /// It is still asleep, and may be woken later.
     #[error("cannot wake up: {0}")]
     Wake(String),

@@ -46,7 +46,7 @@ fn an_unsupported_config_is_refused_by_name() {
         ("head_dim", json!(15), "head_dim"),
         ("vocab_size", json!(212), "lm_head.weight has shape [211, 48]"),
         ("num_hidden_layers", json!(1), "model.layers.1."),
-        ("attention_bias", json!(true), "q_proj.bias is missing"),
+        ("attention_bias", json!(true), "k_proj.bias is missing"),
     ] {
         let (dir, mut model) = tiny(json!({}));
         model.config[key] = value;

@@ -22,7 +22,7 @@ pub struct ServerConfig {
     /// The name that requests call the model by (default: MODEL)
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
-    /// The logprobs of requests that do not choose: raw or processed
+    /// The logprobs of requests that do not choose: raw, processed or scaled
     #[arg(long, value_name = "MODE", default_value = "raw", value_parser = parse_mode)]
     pub logprobs_mode: LogprobsMode,
     /// Return the sampling mask of every token request that has one, unless it declines

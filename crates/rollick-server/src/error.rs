@@ -78,7 +78,7 @@ impl From<EngineError> for ApiError {
         match error {
             EngineError::Request(error) => Self::bad_request(error.param, &error.problem),
             EngineError::TooLarge => Self::new(StatusCode::BAD_REQUEST, None, error),
-            EngineError::Resumed => Self::new(StatusCode::CONFLICT, None, error),
+            EngineError::CalledOff => Self::new(StatusCode::CONFLICT, None, error),
             EngineError::Stopped
             | EngineError::Paused
             | EngineError::Asleep

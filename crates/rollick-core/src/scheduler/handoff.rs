@@ -1,7 +1,8 @@
 //! Prompts whose KV goes to another engine, or comes from one.
 //!
 //! What is handed over is what the samples of a prompt share: every position but the last.
-//! Imported blocks enter the prefix cache, where the request's samples then find them.
+//! Imported blocks enter the prefix cache, and stay held until the request's first sample has found
+//! them there.
 
 use super::{RequestId, SampleId, Scheduler, Sink};
 use crate::sequence::Hit;
@@ -55,13 +56,21 @@ impl Scheduler {
     /// Lets the request run. Unless its blocks were `loaded`, it computes them.
     pub fn end_import(&mut self, id: RequestId, hold: Hold, loaded: bool) {
         self.imports.remove(&id);
-        if let Some((_, sequence)) = self.waiting.range_mut(id.samples()).next().filter(|_| loaded)
-        {
-            sequence.publish_prompt(&hold.blocks, &mut self.pool);
-            sequence.imported = hold.missing_tokens();
-            self.counters.external_cache_hits += sequence.imported as u64;
-        }
-        self.release(hold);
+        let first = self.waiting.range_mut(id.samples()).next().filter(|_| loaded);
+        let Some((_, sequence)) = first else { return self.release(hold) };
+        sequence.publish_prompt(&hold.blocks, &mut self.pool);
+        sequence.imported = hold.missing_tokens();
+        self.counters.external_cache_hits += sequence.imported as u64;
+        self.loaded.insert(id, hold);
+    }
+
+    /// Leaves a request's imported blocks to the cache, which may then evict them.
+    pub(super) fn unpin(&mut self, id: RequestId) {
+        self.loaded.remove(&id).into_iter().for_each(|hold| self.release(hold));
+    }
+
+    pub(super) fn unpin_all(&mut self) {
+        std::mem::take(&mut self.loaded).into_values().for_each(|hold| self.release(hold));
     }
 
     pub fn release(&mut self, hold: Hold) {

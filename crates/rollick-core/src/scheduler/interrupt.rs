@@ -32,6 +32,7 @@ impl Scheduler {
 
     fn suspend_where(&mut self, chosen: impl Fn(&[u32]) -> bool) {
         assert!(!self.awaits_output(), "a plan is in flight");
+        self.unpin_all();
         let running = self.running.iter().filter(|(_, sequence)| chosen(&sequence.output));
         let ids: Vec<SampleId> = running.map(|(&id, _)| id).collect();
         ids.into_iter().for_each(|id| self.suspend(id));

@@ -135,6 +135,7 @@ pub struct Scheduler {
     /// With the count of their unfinished samples.
     exports: HashMap<RequestId, usize>,
     imports: HashMap<RequestId, Import>,
+    loaded: BTreeMap<RequestId, Hold>,
     counters: Stats,
 }
 
@@ -149,6 +150,7 @@ impl Scheduler {
             in_flight: VecDeque::new(),
             exports: HashMap::new(),
             imports: HashMap::new(),
+            loaded: BTreeMap::new(),
             counters: Stats::default(),
         }
     }
@@ -299,15 +301,26 @@ impl Scheduler {
             // `max_tokens` is not reserved, but each running sample keeps one block to grow into.
             let shared = hit.blocks.iter().filter(|&&block| !self.pool.is_idle(block)).count();
             let needed = sequence.blocks_short(sequence.known()) - shared + self.running.len();
-            if needed > self.pool.available() {
-                break;
+            // So does each import, and it needs one more for the copy of its last block.
+            let company = self.running.len() + reserved;
+            let margin = if import.is_some() && company > 0 { 2 * reserved + 1 } else { 0 };
+            if needed + margin > self.pool.available() {
+                if company > 0 || self.loaded.is_empty() {
+                    break;
+                }
+                // Nothing else would ever make room.
+                self.unpin_all();
+                after = Bound::Unbounded;
+                continue;
             }
             if import.is_some() && self.begin_import(id, &hit, sink) {
                 (reserved, after) = (reserved + 1, past_request);
                 continue;
             }
-            hit.tail = hit.tail.filter(|_| needed < self.pool.available());
+            hit.tail =
+                hit.tail.filter(|&tail| !self.pool.is_idle(tail) || needed < self.pool.available());
             self.admit(id, hit, draft);
+            self.unpin(id.request);
             sink.admitted(id);
         }
     }
@@ -443,6 +456,7 @@ impl Scheduler {
     ) {
         self.exports.remove(&id);
         self.imports.remove(&id);
+        self.unpin(id);
         for (sample, sequence) in self.waiting.extract_if(id.samples(), |_, _| true) {
             sink.finish(sample, finish.clone(), sequence.cached.unwrap_or(0));
         }

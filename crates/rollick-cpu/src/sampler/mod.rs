@@ -9,7 +9,7 @@ mod mass;
 mod tests;
 mod threshold;
 
-use rollick_core::{Logprob, LogprobsMode, NonFinite, Selection, Token};
+use rollick_core::{Logprob, NonFinite, Selection, Token};
 
 pub(crate) use self::cursor::Cursor;
 use self::mass::{ONE, Weights};
@@ -100,10 +100,11 @@ impl<S: Simd> Sampler<S> {
             self.weights.find(s, &drawn, ((u128::from(random) * u128::from(total)) >> 64) as u64)
         };
 
-        let mut token = match selection.logprobs_mode {
-            LogprobsMode::Processed => self.describe(&drawn, total, id, selection.top_logprobs),
-            LogprobsMode::Raw => {
-                if edited || drawn.scale != 1.0 {
+        let mut token = match selection.logprobs_scale() {
+            None => self.describe(&drawn, total, id, selection.top_logprobs),
+            Some(scale) => {
+                let raw = Distribution { scale, ..raw };
+                if edited || drawn.scale != scale {
                     self.weights.fill(s, &raw);
                 }
                 self.describe(&raw, self.weights.total(s, &raw), id, selection.top_logprobs)

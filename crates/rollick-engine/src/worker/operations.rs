@@ -55,6 +55,14 @@ impl Operations {
         });
     }
 
+    fn call_off_pauses(&mut self, chosen: impl Fn(PauseMode) -> bool) {
+        self.queue.retain(|(operation, done)| {
+            let off = matches!(operation, &Operation::Pause { mode, .. } if chosen(mode));
+            _ = off.then(|| done.send(Err(EngineError::CalledOff)));
+            !off
+        });
+    }
+
     fn refusal(&self) -> Option<EngineError> {
         match (self.pause, self.sleep) {
             (_, Some(PauseMode::Abort | PauseMode::Wait)) => Some(EngineError::Asleep),
@@ -75,17 +83,18 @@ impl Worker {
     pub(super) fn accept(&mut self, operation: Operation, done: Done) {
         let operations = &mut self.operations;
         let mode = match operation {
-            Operation::Pause { mode, .. } => Some(*operations.pause.insert(mode)),
+            Operation::Pause { mode, .. } => {
+                if mode == PauseMode::Keep {
+                    operations.call_off_pauses(|earlier| earlier == PauseMode::Wait);
+                }
+                Some(*operations.pause.insert(mode))
+            }
             Operation::Sleep { mode, .. } => Some(*operations.sleep.insert(mode)),
             Operation::Update { .. } | Operation::Wake => None,
             // It cannot wait for quiet, which is what it calls off.
             Operation::Resume => {
                 operations.pause = None;
-                operations.queue.retain(|(operation, done)| {
-                    let pauses = matches!(operation, Operation::Pause { .. });
-                    _ = pauses.then(|| done.send(Err(EngineError::Resumed)));
-                    !pauses
-                });
+                operations.call_off_pauses(|_| true);
                 return self.answer(&done, Ok(()));
             }
         };
@@ -154,7 +163,12 @@ impl Worker {
         if self.operations.offloaded {
             self.executor.wake().map_err(|error| EngineError::Wake(error.to_string()))?;
         }
-        (self.operations.sleep, self.operations.offloaded) = (None, false);
+        // A sleep that came after this call already holds.
+        let next = self.operations.queue.iter().find_map(|(operation, _)| match operation {
+            &Operation::Sleep { mode, .. } => Some(mode),
+            _ => None,
+        });
+        (self.operations.sleep, self.operations.offloaded) = (next, false);
         Ok(())
     }
 

@@ -15,6 +15,7 @@ use super::protocol::{
 use super::{PromptId, Transport};
 
 const RENEWALS_PER_TERM: u32 = 6;
+const MIN_RENEWAL_GAP: Duration = Duration::from_millis(10);
 
 /// A ticket that is not yet in use. Dropping it, as any refusal does, releases its leases.
 pub(crate) struct Redemption(Option<Source>);
@@ -69,7 +70,7 @@ impl Source {
             let Ok((stream, term)) = &mut claimed else { break wanted.await };
             tokio::select! {
                 import = &mut wanted => break import,
-                () = sleep(*term / RENEWALS_PER_TERM) => {
+                () = sleep(MIN_RENEWAL_GAP.max(*term / RENEWALS_PER_TERM)) => {
                     if Order::Renew.send(stream).await.is_err() {
                         claimed = Err(TransferError::NoLease);
                     }

@@ -68,14 +68,12 @@ pub(crate) async fn listen(mut listener: TcpListener, transport: Arc<Transport>)
         let ((stream, peer), transport) =
             (Listener::accept(&mut listener).await, transport.clone());
         tokio::spawn(async move {
-            match serve(stream, &transport).await {
-                Err(
-                    error @ (TransferError::Version(_) | TransferError::Kv(KvError::Device(_))),
-                ) => {
-                    tracing::warn!("no KV for {peer}: {error}");
-                }
-                // Closing is how a decoder releases a lease, and it reports its own failures.
-                _ => {}
+            // The rest are no news: closing is how a decoder releases, and it reports its failures.
+            if let Err(
+                error @ (TransferError::Version(_) | TransferError::Kv(KvError::Device(_))),
+            ) = serve(stream, &transport).await
+            {
+                tracing::warn!("no KV for {peer}: {error}");
             }
         });
     }

@@ -37,7 +37,7 @@ pub(crate) struct Sampling {
     allowed_token_ids: Option<Vec<u32>>,
     /// -1 is the whole vocabulary.
     prompt_logprobs: Option<i64>,
-    /// `raw` or `processed`.
+    /// `raw`, `processed` or `scaled`.
     #[schema(value_type = Option<String>)]
     logprobs_mode: Option<LogprobsMode>,
     skip_special_tokens: Option<bool>,

@@ -2,7 +2,9 @@
 //!
 //! Every test runs on the device that `ROLLICK_TEST_DEVICE` names, or on the CPU.
 
+mod control;
 mod graphs;
+mod handoff;
 mod lifecycle;
 mod ops;
 mod plain;
@@ -10,3 +12,4 @@ mod replay;
 mod sampling;
 mod stopping;
 mod support;
+mod weights;

@@ -229,6 +229,27 @@ fn raw_logprobs_ignore_every_parameter_and_processed_ones_follow_the_mask() {
 }
 
 #[test]
+fn scaled_logprobs_follow_the_temperature_and_nothing_else() {
+    let engine = Folder::fixed(&LOGITS, &[]).engine();
+    for temperature in [0.0, 0.6, 1.0] {
+        let plain = SamplingParams { temperature, logprobs: Some(10), ..up_to(1) };
+        let divisor = if temperature > 0.0 { temperature } else { 1.0 };
+        let p = reference(&LOGITS, &SamplingParams { temperature: divisor, ..Default::default() });
+        for params in [
+            SamplingParams { top_p: 0.8, ..plain.clone() },
+            SamplingParams { top_k: 2, repetition_penalty: 2.0, ..plain.clone() },
+            plain,
+        ] {
+            let params = SamplingParams { logprobs_mode: LogprobsMode::Scaled, ..params };
+            let token = first_token(&engine, &[9], params);
+            assert_close(token.logprob, p[token.id as usize]);
+            assert_eq!(token.top.len(), 10);
+            token.top.iter().for_each(|top| assert_close(top.logprob, p[top.id as usize]));
+        }
+    }
+}
+
+#[test]
 fn argmax_takes_the_lowest_id_of_a_tie_for_every_sample() {
     let engine = Folder::fixed(&[1.0, 3.0, 3.0, 0.0], &[]).engine();
     for temperature in [0.0, -1.0] {

@@ -3,7 +3,9 @@
 use std::io::Write;
 use std::num::NonZeroUsize;
 
-use rollick::{Completion, Device, Engine, EngineConfig, Request, SamplingParams, Stats};
+use rollick::{
+    Completion, Device, Engine, EngineConfig, Request, SamplingParams, Stats, Token, WeightUpdate,
+};
 use rollick_model::DType;
 use rollick_model::testing::TinyModel;
 use serde_json::{Value, json};
@@ -68,6 +70,19 @@ impl Folder {
         })
     }
 
+    /// The same model with other random weights.
+    pub fn sibling(&self, dtype: DType, seed: u64) -> Self {
+        let dir = TempDir::new().unwrap();
+        let model = TinyModel::create(dir.path(), dtype, seed, self.1.config.clone());
+        Self(dir, model)
+    }
+
+    /// All its tensors, as an update for `engine`.
+    pub fn update(&self, engine: &Engine, version: &str) -> WeightUpdate {
+        let tensors = engine.read_weights(self.0.path()).unwrap();
+        WeightUpdate { tensors, version: Some(version.into()), complete: true }
+    }
+
     pub fn load(&self, config: &EngineConfig) -> Engine {
         rollick::load(self.0.path().to_str().unwrap(), config).unwrap()
     }
@@ -83,6 +98,16 @@ pub fn size(value: usize) -> Option<NonZeroUsize> {
 
 pub fn sample(engine: &Engine, prompt: &[u32], params: SamplingParams) -> Vec<Completion> {
     engine.generate(Request::new(prompt.into(), params)).unwrap().completions
+}
+
+/// Two samples of a prompt that ends inside its third block.
+pub fn probe() -> Request {
+    let params = SamplingParams { n: 2, ignore_eos: true, logprobs: Some(2), ..up_to(5) };
+    Request::new((10..50).collect(), params)
+}
+
+pub fn tokens(engine: &Engine, request: Request) -> Vec<Vec<Token>> {
+    engine.generate(request).unwrap().completions.into_iter().map(|sample| sample.tokens).collect()
 }
 
 /// Seeded, with a limit on the length.

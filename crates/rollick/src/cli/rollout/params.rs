@@ -37,6 +37,7 @@ pub enum LogprobsMode {
     Raw,
     #[value(alias = "processed_logprobs")]
     Processed,
+    Scaled,
 }
 
 impl Params {
@@ -63,6 +64,7 @@ impl Params {
             logprobs_mode: match self.logprobs_mode {
                 LogprobsMode::Raw => crate::LogprobsMode::Raw,
                 LogprobsMode::Processed => crate::LogprobsMode::Processed,
+                LogprobsMode::Scaled => crate::LogprobsMode::Scaled,
             },
             return_sampling_mask: self.return_sampling_mask,
             skip_special_tokens: true,

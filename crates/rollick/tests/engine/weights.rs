@@ -1,0 +1,124 @@
+//! After an update, an engine is the one that would have loaded those weights.
+
+use std::sync::Arc;
+
+use rollick::{Engine, EngineError, NamedTensor, WeightUpdate};
+use rollick_model::DType::{self, Bf16, F16, F32};
+use serde_json::json;
+
+use crate::support::{Folder, config, probe, tokens};
+
+const EMBEDDING: &str = "model.embed_tokens.weight";
+
+fn apply(engine: &Engine, update: WeightUpdate) -> Result<(), EngineError> {
+    engine.update_weights(update)?.wait()
+}
+
+fn only(mut update: WeightUpdate, keep: impl Fn(&str) -> bool) -> WeightUpdate {
+    update.tensors.retain(|tensor| keep(&tensor.name));
+    WeightUpdate { complete: false, ..update }
+}
+
+#[track_caller]
+fn assert_same(engine: &Engine, fresh: &Engine) {
+    assert_eq!(tokens(engine, probe()), tokens(fresh, probe()));
+    assert_eq!(engine.status().fingerprint, fresh.status().fingerprint);
+}
+
+#[test]
+fn a_cached_prompt_gives_a_fresh_engines_bits_after_an_update_in_any_type() {
+    let first = Folder::random(Bf16, json!({"model_type": "qwen3", "attention_bias": true}));
+    let engine = first.engine();
+    for (dtype, seed) in [(Bf16, 1), (F32, 2), (F16, 3)] {
+        let (before, next) = (tokens(&engine, probe()), first.sibling(dtype, seed));
+        apply(&engine, next.update(&engine, dtype.name())).unwrap();
+        assert_same(&engine, &next.engine());
+        assert_ne!(tokens(&engine, probe()), before);
+        assert_eq!(&*engine.status().weight_version, dtype.name());
+    }
+}
+
+#[test]
+fn a_part_of_a_fused_matrix_can_be_updated_alone() {
+    let first = Folder::random(Bf16, json!({"attention_bias": true, "hidden_size": 49}));
+    let engine = first.engine();
+    let mut mixed = first.update(&engine, "").tensors;
+    let parts: [(_, DType); 5] = [
+        ("0.self_attn.k_proj.weight", Bf16),
+        ("1.self_attn.v_proj.bias", Bf16),
+        ("up_proj", F32),
+        ("0.mlp.gate_proj", F16),
+        ("model.norm", F32),
+    ];
+    for (seed, (part, dtype)) in (1..).zip(parts) {
+        let update =
+            only(first.sibling(dtype, seed).update(&engine, part), |name| name.contains(part));
+        mixed.retain(|tensor| !tensor.name.contains(part));
+        mixed.extend(update.tensors.clone());
+        apply(&engine, update).unwrap();
+        let folder = first.0.path().to_str().unwrap();
+        assert_same(
+            &engine,
+            &rollick::load_with_weights(folder, mixed.clone(), &config()).unwrap(),
+        );
+    }
+}
+
+#[test]
+fn a_tied_head_follows_an_update_under_either_name() {
+    let first = Folder::random(Bf16, json!({"tie_word_embeddings": true}));
+    let engine = first.engine();
+    let table = |seed, name: &str| {
+        let other = first.sibling(Bf16, seed);
+        let update = only(other.update(&engine, "v"), |name| name == EMBEDDING);
+        (NamedTensor { name: name.into(), ..update.tensors[0].clone() }, other)
+    };
+    for (seed, name) in [(1, EMBEDDING), (2, "lm_head.weight")] {
+        let (tensor, mut other) = table(seed, name);
+        apply(&engine, WeightUpdate { tensors: vec![tensor], ..Default::default() }).unwrap();
+        other
+            .1
+            .tensors
+            .extend(first.1.tensors.clone().into_iter().filter(|(name, _)| name != EMBEDDING));
+        other.1.save(other.0.path());
+        assert_same(&engine, &other.engine());
+        assert_eq!(*engine.status().weight_version, engine.status().fingerprint);
+    }
+    let tensors = vec![table(3, EMBEDDING).0, table(4, "lm_head.weight").0];
+    let refusal = apply(&engine, WeightUpdate { tensors, ..Default::default() }).unwrap_err();
+    assert!(refusal.to_string().contains("lm_head.weight differs"), "{refusal}");
+}
+
+#[test]
+fn a_faulty_tensor_is_refused_by_name_and_nothing_changes() {
+    const NAME: &str = "model.layers.1.mlp.up_proj.weight";
+    fn set_bytes(tensor: &mut NamedTensor, edit: impl FnOnce(&mut Vec<u8>)) {
+        let mut bytes = (*tensor.data).as_ref().to_vec();
+        edit(&mut bytes);
+        tensor.data = Arc::new(bytes);
+    }
+    type Fault = fn(&mut Vec<NamedTensor>, usize);
+    let faults: [(Fault, _); 6] = [
+        (|all, i| _ = all.remove(i), "is missing"),
+        (|all, i| all[i].name += "s", "has no place"),
+        (|all, i| all.push(all[i].clone()), "twice"),
+        (|all, i| all[i].shape.reverse(), "has shape [48, 72]"),
+        (|all, i| set_bytes(&mut all[i], |bytes| bytes.truncate(100)), "has 100 bytes"),
+        (
+            |all, i| set_bytes(&mut all[i], |bytes| bytes[6910..].copy_from_slice(&[0x80, 0xff])),
+            "infinity",
+        ),
+    ];
+    let first = Folder::random(Bf16, json!({}));
+    let (engine, next) = (first.engine(), first.sibling(Bf16, 1));
+    for (fault, cause) in faults {
+        let mut update = next.update(&engine, "next");
+        let index = update.tensors.iter().position(|tensor| tensor.name == NAME).unwrap();
+        fault(&mut update.tensors, index);
+        let message = apply(&engine, update).unwrap_err().to_string();
+        assert!(message.contains(NAME) && message.contains(cause), "{message}");
+    }
+    assert!(apply(&engine, WeightUpdate::default()).is_err());
+    assert_same(&engine, &first.engine());
+    assert_eq!(&*engine.status().weight_version, "default");
+}

@@ -64,6 +64,7 @@ pub struct StepPlan {
     pub tokens: Vec<Option<u32>>,
     /// The block tables of all chunks, end to end.
     pub blocks: Vec<BlockId>,
+    /// Ascending by row, like the scores.
     pub picks: Vec<Pick>,
     pub scores: Vec<Score>,
     /// Above 1, every chunk is one row with a pick, and each picked token is fed back this many

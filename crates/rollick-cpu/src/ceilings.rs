@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rollick_core::Ceilings;
 
-use crate::memory::{CpuError, Grid};
+use crate::memory::{Arena, CpuError, Grid};
 use crate::pool::{Pool, share};
 use crate::simd::{Isa, LANES, Lanes, Simd, vectorized, with_simd};
 
@@ -15,10 +15,11 @@ const ROUNDS: usize = 12;
 
 /// The best of several rounds, on all threads.
 pub fn measure_ceilings(isa: Isa, threads: Option<usize>) -> Result<Ceilings, CpuError> {
-    const STEPS: usize = 8_000_000;
+    const STEPS: usize = 4_000_000;
     let mut pool = Pool::new(threads)?;
     let threads = pool.threads();
-    let mut buffer: Grid = Grid::new("the bandwidth test", 1, BUFFER_BYTES / size_of::<Lanes>())?;
+    let mut buffer: Grid =
+        Arena::default().grid("the bandwidth test", 1, BUFFER_BYTES / size_of::<Lanes>())?;
     buffer.all_mut().fill([1.0; LANES]);
     let buffer = buffer.all();
     let mut best_time = |task: &(dyn Fn(usize) + Sync)| {
@@ -29,21 +30,20 @@ pub fn measure_ceilings(isa: Isa, threads: Option<usize>) -> Result<Ceilings, Cp
         };
         (0..ROUNDS).map(round).fold(f64::INFINITY, f64::min)
     };
-    let compute = best_time(&|_| with_simd!(isa, |s| multiply_add(s, STEPS)));
+    // Enough chains hide the latency of a multiply-add, and too many spill.
+    let compute = best_time(&|_| with_simd!(isa, |s| multiply_add::<_, 6>(s, 2 * STEPS)))
+        .min(best_time(&|_| with_simd!(isa, |s| multiply_add::<_, 12>(s, STEPS))));
     let part = |index| &buffer[share(buffer.len(), threads, index)];
     // Which number of streams reads fastest depends on the machine.
     let reading = [1, 2, 4, 8]
         .map(|streams| best_time(&|index| with_simd!(isa, |s| read(s, part(index), streams))));
     Ok(Ceilings {
-        flops: (threads * STEPS * CHAINS * LANES * 2) as f64 / compute,
+        flops: (threads * STEPS * 12 * LANES * 2) as f64 / compute,
         bandwidth: BUFFER_BYTES as f64 / reading.into_iter().fold(f64::INFINITY, f64::min),
     })
 }
 
-/// Enough independent chains to hide the latency of a multiply-add.
-const CHAINS: usize = 6;
-
-fn multiply_add<S: Simd>(s: S, steps: usize) {
+fn multiply_add<S: Simd, const CHAINS: usize>(s: S, steps: usize) {
     vectorized!(s, {
         let half = s.splat(black_box(0.5));
         let mut chains = black_box([half; CHAINS]);

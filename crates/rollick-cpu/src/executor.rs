@@ -1,5 +1,6 @@
 //! Builds the back end, and runs each plan as it is submitted.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use rollick_core::{BLOCK_SIZE, Capacity, Executor, ExecutorError, KvStore, StepOutput, StepPlan};
@@ -8,7 +9,7 @@ use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Norm};
 use crate::NUMERICS;
 use crate::kv::{KvCache, Layout};
 use crate::matrix::Matrix;
-use crate::memory::{CpuError, total_memory};
+use crate::memory::{Arena, CpuError, total_memory};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, with_simd};
 use crate::step::Workspace;
@@ -50,7 +51,9 @@ pub fn executor(
     let cache = KvCache::new(layout, kv_blocks)?;
 
     let mut pool = Pool::new(config.threads)?;
-    let mut decoder = weights.try_map(Matrix::zeros, |_| Ok(Vec::new()))?;
+    let arena = RefCell::new(Arena::default());
+    let mut decoder = weights
+        .try_map(|linear| Matrix::zeros(linear, &mut arena.borrow_mut()), |_| Ok(Vec::new()))?;
     write(&mut decoder, weights, &mut pool)?;
     let sizes = (config.max_num_seqs, config.max_rows);
     with_simd!(config.isa, |s| {
@@ -64,7 +67,7 @@ fn write(
     weights: &Decoder<Linear, Norm>,
     pool: &mut Pool,
 ) -> Result<(), CpuError> {
-    decoder.try_zip(weights, pool, Matrix::write, |own, norm, _| {
+    decoder.try_zip(weights, &mut (pool, Arena::default()), Matrix::write, |own, norm, _| {
         norm.values.iter().for_each(|values| *own = values.to_f32());
         Ok(())
     })
@@ -113,8 +116,9 @@ impl<S: Simd> ModelExecutor for CpuExecutor<S> {
     }
 
     fn sleep(&mut self, keep_weights: bool) -> Result<(), ExecutorError> {
+        let mut arena = Arena::default();
         for matrix in self.decoder.linears_mut().filter(|_| !keep_weights) {
-            matrix.words.release()?;
+            matrix.words.release(&mut arena)?;
         }
         Ok(self.space.release(self.kv_blocks)?)
     }

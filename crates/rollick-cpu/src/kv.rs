@@ -6,7 +6,7 @@
 use rollick_core::{BLOCK_SIZE, BlockCopy, BlockId, ExecutorError, KvLayout, KvStore};
 use rollick_model::ModelConfig;
 
-use crate::memory::{CpuError, Grid, Split};
+use crate::memory::{Arena, CpuError, Grid, Split};
 use crate::simd::{LANES, Lanes};
 
 const _: () = assert!(BLOCK_SIZE == LANES, "the scores of a block are one vector");
@@ -49,7 +49,8 @@ pub(crate) struct KvCache {
 
 impl KvCache {
     pub fn new(layout: Layout, blocks: usize) -> Result<Self, CpuError> {
-        let mut memory = Grid::new("the KV cache; lower --kv-cache-tokens", blocks, layout.block)?;
+        let mut memory =
+            Arena::default().grid("the KV cache; lower --kv-cache-tokens", blocks, layout.block)?;
         // SAFETY: the grid is only kept from here on, and its mapping does not move with it.
         let (vectors, floats) = unsafe { (memory.split().detach(), memory.split().detach()) };
         Ok(Self { layout, vectors, floats, _memory: memory })
@@ -145,12 +146,11 @@ impl<'a> HeadCache<'a> {
         unsafe { self.vectors.view(block as usize, self.start, self.head_dim) }
     }
 
-    /// Dimensions `16 * panel..` of the block's tokens.
     #[inline(always)]
-    pub fn values(&self, block: BlockId, panel: usize) -> &'a [Lanes] {
-        let start = self.start + self.head_dim + panel * BLOCK_SIZE;
+    pub fn values(&self, block: BlockId) -> &'a [Lanes] {
+        let (start, len) = (self.start + self.head_dim, self.head_dim.next_multiple_of(LANES));
         // SAFETY: see `KvCache::head`.
-        unsafe { self.vectors.view(block as usize, start, BLOCK_SIZE) }
+        unsafe { self.vectors.view(block as usize, start, len) }
     }
 }
 

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use rollick_model::{DType, Linear, Output, Tensor};
 
-use crate::memory::{CpuError, Grid};
+use crate::memory::{Arena, CpuError, Grid};
 use crate::pool::{Pool, share};
 use crate::simd::{LANES, Lanes};
 use crate::tile::F16Lanes;
@@ -23,15 +23,19 @@ pub(crate) struct Matrix {
 }
 
 impl Matrix {
-    pub fn zeros(linear: &Linear) -> Result<Self, CpuError> {
+    pub fn zeros(linear: &Linear, arena: &mut Arena) -> Result<Self, CpuError> {
         let panels = linear.outputs(LANES).len().div_ceil(2 * LANES) * 2;
         let (dtype, inputs) = (linear.dtype().unwrap_or(DType::F32), linear.inputs);
         let bias = vec![[0.0; LANES]; if linear.has_bias { panels } else { 0 }];
-        Ok(Self { dtype, inputs, panels, words: zero_panels(dtype, panels, inputs)?, bias })
+        Ok(Self { dtype, inputs, panels, words: zero_panels(dtype, panels, inputs, arena)?, bias })
     }
 
     /// Nothing is rounded: the matrix takes the type that holds what it keeps and what it gets.
-    pub fn write(&mut self, linear: &Linear, pool: &mut Pool) -> Result<(), CpuError> {
+    pub fn write(
+        &mut self,
+        linear: &Linear,
+        (pool, arena): &mut (&mut Pool, Arena),
+    ) -> Result<(), CpuError> {
         let mut outputs = linear.outputs(LANES);
         outputs.resize(self.panels * LANES, Output::default());
         for (bias, output) in self.bias.as_flattened_mut().iter_mut().zip(&outputs) {
@@ -41,9 +45,10 @@ impl Matrix {
             None => return Ok(()),
             Some(dtype) if dtype == self.dtype => {}
             Some(dtype) if linear.is_whole() => {
-                (self.words, self.dtype) = (zero_panels(dtype, self.panels, self.inputs)?, dtype);
+                (self.words, self.dtype) =
+                    (zero_panels(dtype, self.panels, self.inputs, arena)?, dtype);
             }
-            Some(_) => self.widen()?,
+            Some(_) => self.widen(arena)?,
         }
         let (dtype, panels, words) = (self.dtype, outputs.as_chunks().0, self.words.split());
         let tasks = panels.len().min(4 * pool.threads());
@@ -69,11 +74,11 @@ impl Matrix {
         Tensor { dtype: self.dtype, rows: self.inputs, columns: LANES, bytes }
     }
 
-    fn widen(&mut self) -> Result<(), CpuError> {
+    fn widen(&mut self, arena: &mut Arena) -> Result<(), CpuError> {
         if self.dtype == DType::F32 {
             return Ok(());
         }
-        let mut wide = zero_panels(DType::F32, self.panels, self.inputs)?;
+        let mut wide = zero_panels(DType::F32, self.panels, self.inputs, arena)?;
         for panel in 0..self.panels {
             let stored = self.panel(panel);
             for (input, lanes) in
@@ -88,8 +93,13 @@ impl Matrix {
     }
 }
 
-fn zero_panels(dtype: DType, panels: usize, inputs: usize) -> Result<Grid<u32>, CpuError> {
-    Grid::new("the weights", panels, inputs * LANES * dtype.size() / size_of::<u32>())
+fn zero_panels(
+    dtype: DType,
+    panels: usize,
+    inputs: usize,
+    arena: &mut Arena,
+) -> Result<Grid<u32>, CpuError> {
+    arena.grid("the weights", panels, inputs * LANES * dtype.size() / size_of::<u32>())
 }
 
 /// Where a lane lies among one input's sixteen stored values. See `Simd::load_bf16`.

@@ -2,9 +2,10 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::{MmapOptions, MmapRaw};
 
 use crate::simd::{LANES, Lanes};
 
@@ -29,77 +30,102 @@ pub(crate) fn total_memory() -> Result<usize, CpuError> {
 }
 
 const HUGE_PAGE: usize = 2 << 20;
+const MIN_MAPPING: usize = 32 * HUGE_PAGE;
+
+/// Lays grids end to end, so that small ones share huge pages. A mapping lasts as long as its grids.
+#[derive(Default)]
+pub(crate) struct Arena(Option<(Arc<MmapRaw>, Range<usize>)>);
+
+impl Arena {
+    pub fn grid<T: Pod>(
+        &mut self,
+        purpose: &'static str,
+        rows: usize,
+        width: usize,
+    ) -> Result<Grid<T>, CpuError> {
+        let bytes = rows.saturating_mul(width * size_of::<T>());
+        let (map, free) = match self.0.take() {
+            Some((map, free)) if free.len() >= bytes => (map, free),
+            _ => map(bytes.max(MIN_MAPPING)).map_err(|error| CpuError::Memory {
+                purpose,
+                bytes,
+                cause: error.to_string(),
+            })?,
+        };
+        let start = map.as_mut_ptr().wrapping_add(free.start).cast();
+        let next = (free.start + bytes).next_multiple_of(size_of::<Lanes>());
+        self.0 = Some((map.clone(), next..free.end));
+        Ok(Grid { _map: map, all: Split { start, len: rows * width, width, borrow: PhantomData } })
+    }
+
+    /// Rows of activations. They hold whole pairs of vectors, as the outputs of a product are, and
+    /// one vector more, which keeps a column out of a single cache set.
+    pub fn activations(&mut self, rows: usize, floats: usize) -> Result<Grid, CpuError> {
+        let purpose = "activations; lower --max-num-batched-tokens";
+        self.grid(purpose, rows, floats.div_ceil(2 * LANES) * 2 + 1)
+    }
+}
+
+/// A mapping, and at least `bytes` of it that start on a huge page.
+fn map(bytes: usize) -> std::io::Result<(Arc<MmapRaw>, Range<usize>)> {
+    let map =
+        MmapOptions::new().len(bytes.saturating_add(2 * HUGE_PAGE)).no_reserve_swap().map_anon()?;
+    let (start, len) = (map.as_ptr().align_offset(HUGE_PAGE), bytes.next_multiple_of(HUGE_PAGE));
+    // Huge pages spare TLB misses and page faults, and a refusal costs only speed.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise_range(memmap2::Advice::HugePage, start, len);
+    Ok((Arc::new(map.into()), start..start + len))
+}
 
 /// Equally long rows of `T`.
-pub(crate) struct Grid<T = Lanes> {
-    map: MmapMut,
-    bytes: Range<usize>,
-    width: usize,
-    element: PhantomData<T>,
+pub(crate) struct Grid<T: 'static = Lanes> {
+    _map: Arc<MmapRaw>,
+    all: Split<'static, T>,
 }
 
 impl<T: Pod> Grid<T> {
-    pub fn new(purpose: &'static str, rows: usize, width: usize) -> Result<Self, CpuError> {
-        let bytes = rows.saturating_mul(width * size_of::<T>());
-        let map = MmapOptions::new()
-            .len(bytes.saturating_add(HUGE_PAGE))
-            .no_reserve_swap()
-            .map_anon()
-            .map_err(|error| CpuError::Memory { purpose, bytes, cause: error.to_string() })?;
-        let start = map.as_ptr().align_offset(HUGE_PAGE);
-        // Huge pages spare TLB misses and page faults, and a refusal costs only speed.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise_range(memmap2::Advice::HugePage, start, bytes);
-        Ok(Self { map, bytes: start..start + bytes, width, element: PhantomData })
-    }
-
     #[inline(always)]
     pub fn all(&self) -> &[T] {
-        bytemuck::cast_slice(&self.map[self.bytes.clone()])
+        // SAFETY: the range is this grid's alone, and writing it takes a mutable borrow.
+        unsafe { self.all.view(0, 0, self.all.len) }
     }
 
     pub fn all_mut(&mut self) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.map[self.bytes.clone()])
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts_mut(self.all.start, self.all.len) }
     }
 
     #[inline(always)]
     pub fn width(&self) -> usize {
-        self.width
+        self.all.width
     }
 
     #[inline(always)]
     pub fn row(&self, row: usize) -> &[T] {
-        &self.all()[row * self.width..][..self.width]
+        &self.all()[row * self.width()..][..self.width()]
     }
 
     pub fn row_mut(&mut self, row: usize) -> &mut [T] {
-        let width = self.width;
+        let width = self.width();
         &mut self.all_mut()[row * width..][..width]
     }
 
-    /// Gives the memory back to the system, and leaves zeros.
-    pub fn release(&mut self) -> Result<(), CpuError> {
-        let rows = self.bytes.len() / (self.width * size_of::<T>());
-        *self = Self::new("a buffer", rows, self.width)?;
+    pub fn copy_row(&mut self, from: usize, to: usize) {
+        let width = self.width();
+        self.all_mut().copy_within(from * width..(from + 1) * width, to * width);
+    }
+
+    /// Trades its memory for untouched zeros.
+    pub fn release(&mut self, arena: &mut Arena) -> Result<(), CpuError> {
+        *self = arena.grid("a buffer", self.all.len / self.width(), self.width())?;
         Ok(())
     }
 
     /// Lends the grid to tasks that write different parts of it, seen as elements of type `U`.
     pub fn split<U: Pod>(&mut self) -> Split<'_, U> {
-        let width = self.width * size_of::<T>() / size_of::<U>();
+        let width = self.width() * size_of::<T>() / size_of::<U>();
         let all: &mut [U] = bytemuck::cast_slice_mut(self.all_mut());
         Split { start: all.as_mut_ptr(), len: all.len(), width, borrow: PhantomData }
-    }
-}
-
-impl Grid {
-    /// Rows of activations, padded to whole pairs of vectors as the outputs of a product are.
-    pub fn activations(rows: usize, floats: usize) -> Result<Self, CpuError> {
-        Self::new(
-            "activations; lower --max-num-batched-tokens",
-            rows,
-            floats.div_ceil(2 * LANES) * 2,
-        )
     }
 }
 

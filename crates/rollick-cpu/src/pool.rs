@@ -29,7 +29,13 @@ struct Shared {
     closed: AtomicBool,
 }
 
+/// Has a cache line to itself.
+#[derive(Default)]
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
+
 pub(crate) struct Pool {
+    cursors: Arc<[Cursor]>,
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
@@ -41,7 +47,8 @@ impl Pool {
             let usable = thread::available_parallelism().map_or(1, usize::from);
             usable.min(sysinfo::System::physical_core_count().unwrap_or(usable)).max(1)
         });
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new() };
+        let cursors = (0..threads).map(|_| Cursor::default()).collect();
+        let mut pool = Self { cursors, shared: Arc::default(), workers: Vec::new() };
         for index in 1..threads {
             let shared = pool.shared.clone();
             let builder = thread::Builder::new().name(format!("rollick-cpu-{index}"));
@@ -68,6 +75,22 @@ impl Pool {
         shared.drain(0);
         wait_until(|| shared.unfinished.load(Acquire) == 0, thread::yield_now);
         assert!(!shared.panicked.swap(false, Relaxed), "a CPU kernel panicked");
+    }
+
+    /// As [`Pool::run`], but each thread has its own run of neighbouring items, and then helps others.
+    pub fn run_in_order(&mut self, items: usize, item: impl Fn(usize, usize) + Sync) {
+        let (threads, cursors) = (self.threads(), self.cursors.clone());
+        cursors.iter().for_each(|cursor| cursor.0.store(0, Relaxed));
+        self.run(threads.min(items), |_, thread| {
+            for owner in (thread..threads).chain(0..thread) {
+                let (run, cursor) = (share(items, threads, owner), &cursors[owner].0);
+                while cursor.load(Relaxed) < run.len()
+                    && let Some(index) = run.clone().nth(cursor.fetch_add(1, Relaxed))
+                {
+                    item(index, thread);
+                }
+            }
+        });
     }
 }
 
@@ -138,7 +161,8 @@ mod tests {
         for round in 0..2000 {
             let runs: Vec<_> = (0..round % 13).map(|_| AtomicUsize::new(0)).collect();
             pool.run(runs.len(), |index, _| _ = runs[index].fetch_add(1, Relaxed));
-            assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+            pool.run_in_order(runs.len(), |index, _| _ = runs[index].fetch_add(2, Relaxed));
+            assert!(runs.iter().all(|count| count.load(Relaxed) == 3));
             if round % 500 == 0 {
                 thread::sleep(3 * PARK_AFTER);
             }

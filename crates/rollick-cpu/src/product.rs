@@ -6,18 +6,18 @@ use std::ops::Range;
 use rollick_model::DType;
 
 use crate::matrix::Matrix;
-use crate::memory::{CpuError, Grid, Split};
+use crate::memory::{Grid, Split};
 use crate::pool::{Pool, share};
 use crate::simd::math::silu;
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 use crate::tile::{Ahead, Bf16Lanes, F16Lanes, Packed, accumulate};
 
 /// The most rows whose sums fit in the registers beside one panel's weights.
-const TILE_ROWS: usize = 6;
+const MAX_TILE_ROWS: usize = 6;
 /// Rows are taken in blocks of about this size, which stay in L2 while the panels pass.
 const ROW_BLOCK_BYTES: usize = 256 << 10;
-/// From this many tiles on, widening a panel once beats widening it in each.
-const WIDEN_FROM_TILES: usize = 6;
+/// With fewer rows in a block, reading the weights again would cost more than leaving L2.
+const MIN_BLOCK_ROWS: usize = 72;
 
 /// What a product does with its results.
 #[derive(Clone, Copy)]
@@ -28,53 +28,40 @@ pub(crate) enum Output {
     Gate,
 }
 
-/// Runs products on the pool.
-pub(crate) struct Multiplier<S> {
+/// Multiplies the first `rows` rows of `input`.
+pub(crate) fn multiply<S: Simd>(
     s: S,
-    /// A panel in f32 for each thread.
-    widened: Grid,
-}
-
-impl<S: Simd> Multiplier<S> {
-    pub fn new(s: S, pool: &Pool, max_inputs: usize) -> Result<Self, CpuError> {
-        Ok(Self { s, widened: Grid::new("activations", pool.threads(), max_inputs)? })
-    }
-
-    /// Multiplies the first `rows` rows of `input`.
-    pub fn apply(
-        &mut self,
-        pool: &mut Pool,
-        matrix: &Matrix,
-        (input, rows): (&Grid, usize),
-        (output, out): (Output, &mut Grid),
-    ) {
-        let product = Product {
-            s: self.s,
-            bias: &matrix.bias,
-            depth: matrix.inputs,
-            input: input.all().as_flattened(),
-            input_stride: input.width() * LANES,
-            rows,
-            output,
-            out: out.split(),
-        };
-        let (words, pairs, widened) = (matrix.words.all(), matrix.panels / 2, self.widened.split());
-        // A few rows are bound by memory, which likes long streams. More gain from finer balance.
-        let tasks = pairs.min(pool.threads() * if rows <= TILE_ROWS { 1 } else { 3 });
-        pool.run(tasks, |task, thread| {
-            let pairs = share(pairs, tasks, task);
-            let panels = 2 * pairs.start..2 * pairs.end;
-            // SAFETY: each thread has its own row.
-            let widened = unsafe { widened.part(thread, 0, matrix.inputs) };
-            match matrix.dtype {
-                DType::F32 => product.run::<Lanes>(bytemuck::cast_slice(words), panels, widened),
-                DType::Bf16 => {
-                    product.run::<Bf16Lanes>(bytemuck::cast_slice(words), panels, widened)
-                }
-                DType::F16 => product.run::<F16Lanes>(bytemuck::cast_slice(words), panels, widened),
-            }
-        });
-    }
+    pool: &mut Pool,
+    matrix: &Matrix,
+    (input, rows): (&Grid, usize),
+    (output, out): (Output, &mut Grid),
+) {
+    let tiles = (rows / S::TILE_ROWS).max(rows.div_ceil(MAX_TILE_ROWS));
+    let product = Product {
+        s,
+        bias: &matrix.bias,
+        depth: matrix.inputs,
+        input: input.all().as_flattened(),
+        input_stride: input.width() * LANES,
+        rows,
+        tiles,
+        output,
+        out: out.split(),
+    };
+    let block_rows = (ROW_BLOCK_BYTES / (matrix.inputs * size_of::<f32>())).max(MIN_BLOCK_ROWS);
+    let (words, blocks) = (matrix.words.all(), rows.div_ceil(block_rows));
+    let width = if rows == 1 { 4 } else { 2 };
+    let runs = matrix.panels.div_ceil(width);
+    // Neighbouring items have neighbouring weights, so each thread reads straight on.
+    pool.run_in_order(blocks * runs, |item, _| {
+        let (tiles, first) = (share(tiles, blocks, item / runs), item % runs * width);
+        let panels = first..matrix.panels.min(first + width);
+        match matrix.dtype {
+            DType::F32 => product.run::<Lanes>(bytemuck::cast_slice(words), panels, tiles),
+            DType::Bf16 => product.run::<Bf16Lanes>(bytemuck::cast_slice(words), panels, tiles),
+            DType::F16 => product.run::<F16Lanes>(bytemuck::cast_slice(words), panels, tiles),
+        }
+    });
 }
 
 struct Product<'a, S> {
@@ -84,80 +71,64 @@ struct Product<'a, S> {
     input: &'a [f32],
     input_stride: usize,
     rows: usize,
+    /// The rows are spread evenly over them.
+    tiles: usize,
     output: Output,
     out: Split<'a, Lanes>,
 }
 
 impl<S: Simd> Product<'_, S> {
-    fn run<W: Packed>(&self, weights: &[W], panels: Range<usize>, widened: &mut [Lanes]) {
-        if self.rows <= 2 {
-            return self.run_few_rows(weights, panels);
-        }
-        let (s, tiles) = (self.s, self.rows.div_ceil(TILE_ROWS));
-        let tile_bytes = TILE_ROWS * self.depth * size_of::<f32>();
-        let blocks = tiles.div_ceil((ROW_BLOCK_BYTES / tile_bytes).max(2 * WIDEN_FROM_TILES));
-        for block in (0..blocks).map(|block| share(tiles, blocks, block)) {
-            for panel in panels.clone() {
-                let stored = &weights[panel * self.depth..][..self.depth];
-                if block.len() < WIDEN_FROM_TILES {
-                    self.run_panel::<W, W, 1>(stored, stored, panel, block.clone());
-                } else {
-                    vectorized!(s, {
-                        for (wide, stored) in widened.iter_mut().zip(stored) {
-                            *wide = s.lanes(stored.widen(s));
-                        }
-                    });
-                    self.run_panel::<W, Lanes, 4>(stored, widened, panel, block.clone());
+    fn run<W: Packed>(&self, all: &[W], panels: Range<usize>, tiles: Range<usize>) {
+        let (panel, weights) =
+            (panels.start, &all[panels.start * self.depth..panels.end * self.depth]);
+        // A few rows take several panels at a time, for enough chains and reads in flight.
+        let unaided = Ahead::<0> { streams: [], stride: 0 };
+        match (self.rows, panels.len()) {
+            (1, 4) => self.tile::<W, 1, 4, _>(0, panel, weights, unaided),
+            (1, _) => self.tile::<W, 1, 2, _>(0, panel, weights, unaided),
+            (2, _) => self.tile::<W, 2, 2, _>(0, panel, weights, unaided),
+            _ if S::PAIRS => self.run_tiles::<W, 2>(weights, panel, tiles),
+            _ => {
+                for (panel, weights) in panels.zip(weights.chunks(self.depth)) {
+                    self.run_tiles::<W, 1>(weights, panel, tiles.clone());
                 }
             }
         }
     }
 
-    /// Takes several panels at a time, since one would leave too few chains and reads in flight.
-    fn run_few_rows<W: Packed>(&self, weights: &[W], mut panels: Range<usize>) {
-        let unaided = Ahead::<0> { streams: [], stride: 0 };
-        while !panels.is_empty() {
-            let (panel, weights) = (panels.start, &weights[panels.start * self.depth..]);
-            panels.start += match self.rows {
-                1 if panels.len() >= 4 => self.tile::<W, 1, 4, _, _>(0, panel, weights, unaided),
-                1 => self.tile::<W, 1, 2, _, _>(0, panel, weights, unaided),
-                _ => self.tile::<W, 2, 2, _, _>(0, panel, weights, unaided),
-            };
-        }
-    }
-
-    /// Each tile fetches a part of the next stored panel, so memory is never idle or rushed.
-    fn run_panel<W, X: Packed, const EVERY: usize>(
+    /// Each tile fetches a part of the next panels, so memory is never idle or rushed.
+    fn run_tiles<W: Packed, const P: usize>(
         &self,
-        stored: &[W],
-        weights: &[X],
+        weights: &[W],
         panel: usize,
-        block: Range<usize>,
+        tiles: Range<usize>,
     ) {
-        let stride = (EVERY * size_of::<W>()).div_ceil(block.len());
-        let (next, part) =
-            (stored.as_ptr_range().end.cast::<u8>(), size_of_val(stored) / block.len());
-        for (index, tile) in block.enumerate() {
-            let ahead = Ahead::<1, EVERY> { streams: [next.wrapping_add(index * part)], stride };
-            let rows = share(self.rows, self.rows.div_ceil(TILE_ROWS), tile);
+        let (next, stride) =
+            (weights.as_ptr_range().end.cast::<u8>(), size_of::<W>().div_ceil(tiles.len()));
+        let (panel_bytes, part) =
+            (size_of_val(weights) / P, size_of_val(weights) / P / tiles.len());
+        for (index, tile) in tiles.enumerate() {
+            let streams = from_fn(|p| next.wrapping_add(p * panel_bytes + index * part));
+            let (rows, ahead) =
+                (share(self.rows, self.tiles, tile), Ahead::<P> { streams, stride });
             match rows.len() {
-                3 => self.tile::<X, 3, 1, _, _>(rows.start, panel, weights, ahead),
-                4 => self.tile::<X, 4, 1, _, _>(rows.start, panel, weights, ahead),
-                5 => self.tile::<X, 5, 1, _, _>(rows.start, panel, weights, ahead),
-                6 => self.tile::<X, 6, 1, _, _>(rows.start, panel, weights, ahead),
+                3 => self.tile::<W, 3, P, _>(rows.start, panel, weights, ahead),
+                4 => self.tile::<W, 4, P, _>(rows.start, panel, weights, ahead),
+                5 => self.tile::<W, 5, P, _>(rows.start, panel, weights, ahead),
+                6 => self.tile::<W, 6, P, _>(rows.start, panel, weights, ahead),
                 _ => unreachable!("three rows or more split into tiles of three to six"),
-            };
+            }
         }
     }
 
-    /// Does `R` rows of the `P` panels that `weights` starts with, and returns `P`.
-    fn tile<W: Packed, const R: usize, const P: usize, const STREAMS: usize, const EVERY: usize>(
+    /// Does `R` rows of the `P` panels that `weights` starts with.
+    fn tile<W: Packed, const R: usize, const P: usize, const STREAMS: usize>(
         &self,
         row: usize,
         panel: usize,
         weights: &[W],
-        ahead: Ahead<STREAMS, EVERY>,
-    ) -> usize {
+        ahead: Ahead<STREAMS>,
+    ) {
         let s = self.s;
         let rows = from_fn(|r| &self.input[(row + r) * self.input_stride..]);
         let panels = from_fn(|p| &weights[p * self.depth..][..self.depth]);
@@ -170,7 +141,6 @@ impl<S: Simd> Product<'_, S> {
                 }
             }
         });
-        P
     }
 
     #[inline(always)]

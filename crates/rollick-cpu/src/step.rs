@@ -9,22 +9,25 @@ use rollick_model::{ModelConfig, Ops, QkNorm};
 use crate::attention::{self, Attention, Query, ROWS_TOGETHER};
 use crate::kv::KvCache;
 use crate::matrix::Matrix;
-use crate::memory::{CpuError, Grid};
+use crate::memory::{Arena, CpuError, Grid};
 use crate::pool::{Pool, share};
-use crate::product::{Multiplier, Output};
+use crate::product::{Output, multiply};
 use crate::rowwise::{rms_norm, rotate};
 use crate::sampler::{Cursor, Sampler};
 use crate::simd::{Simd, vectorized};
 
 /// Logits exist for this many rows at a time, which is enough to hide the read of the head.
 const LOGIT_ROWS: usize = 66;
-/// Fewer rows of a norm or a rotation are not worth a fork.
-const ROWS_PER_TASK: usize = 16;
+/// Fewer rows are not worth a fork. A rotation also waits for the cache's memory.
+const NORMED_ROWS: usize = 16;
+const ROTATED_ROWS: usize = 4;
 
 pub(crate) type Norm = Vec<f32>;
 
 /// Where a row's token lies.
 struct Row {
+    /// Its number in the plan.
+    index: usize,
     position: usize,
     blocks: Range<usize>,
 }
@@ -34,7 +37,6 @@ pub(crate) struct Workspace<S> {
     s: S,
     config: ModelConfig,
     pub pool: Pool,
-    multiplier: Multiplier<S>,
     pub cache: Arc<KvCache>,
     cursors: Vec<Mutex<Option<Cursor>>>,
     rows: Vec<Row>,
@@ -59,21 +61,20 @@ impl<S: Simd> Workspace<S> {
     ) -> Result<Self, CpuError> {
         let scratch =
             || Mutex::new((attention::Scratch::default(), Sampler::new(s, config.vocab_size)));
-        let max_inputs = config.hidden_size.max(config.q_size()).max(config.intermediate_size);
+        let arena = &mut Arena::default();
         Ok(Self {
             s,
-            multiplier: Multiplier::new(s, &pool, max_inputs)?,
             config: config.clone(),
             cache: Arc::new(cache),
             cursors: (0..slots).map(|_| Mutex::new(None)).collect(),
             rows: Vec::with_capacity(rows),
-            angles: Grid::activations(rows, config.head_dim)?,
-            hidden: Grid::activations(rows, config.hidden_size)?,
-            normed: Grid::activations(rows, config.hidden_size)?,
-            qkv: Grid::activations(rows, config.q_size() + 2 * config.kv_size())?,
-            attended: Grid::activations(rows, config.q_size())?,
-            gated: Grid::activations(rows, config.intermediate_size)?,
-            logits: Grid::activations(LOGIT_ROWS, config.vocab_size)?,
+            angles: arena.activations(rows, config.head_dim)?,
+            hidden: arena.activations(rows, config.hidden_size)?,
+            normed: arena.activations(rows, config.hidden_size)?,
+            qkv: arena.activations(rows, config.q_size() + 2 * config.kv_size())?,
+            attended: arena.activations(rows, config.q_size())?,
+            gated: arena.activations(rows, config.intermediate_size)?,
+            logits: arena.activations(LOGIT_ROWS, config.vocab_size)?,
             scratch: (0..pool.threads()).map(|_| scratch()).collect(),
             pool,
         })
@@ -82,8 +83,10 @@ impl<S: Simd> Workspace<S> {
     /// Gives the memory of the cache and the activations back to the system.
     pub fn release(&mut self, kv_blocks: usize) -> Result<(), CpuError> {
         self.cache = Arc::new(KvCache::new(self.cache.layout, kv_blocks)?);
-        let Self { hidden, normed, qkv, attended, gated, logits, .. } = self;
-        [hidden, normed, qkv, attended, gated, logits].into_iter().try_for_each(Grid::release)
+        let Self { angles, hidden, normed, qkv, attended, gated, logits, .. } = self;
+        let grids = [angles, hidden, normed, qkv, attended, gated, logits];
+        let mut arena = Arena::default();
+        grids.into_iter().try_for_each(|grid| grid.release(&mut arena))
     }
 
     pub fn begin<'a>(&'a mut self, plan: &'a StepPlan) -> Step<'a, S> {
@@ -97,7 +100,7 @@ impl<S: Simd> Workspace<S> {
             for (position, row) in (chunk.position..).zip(chunk.rows.clone()) {
                 let angles = self.angles.row_mut(row).as_flattened_mut();
                 self.config.rope.write_cos_sin(position, angles);
-                self.rows.push(Row { position, blocks: chunk.blocks.clone() });
+                self.rows.push(Row { index: row, position, blocks: chunk.blocks.clone() });
             }
         }
         Step { space: self, plan, output: StepOutput::default() }
@@ -107,8 +110,8 @@ impl<S: Simd> Workspace<S> {
     fn norm(&mut self, weight: &Norm, rows: usize, source: impl Fn(usize) -> usize + Sync) {
         let (s, eps, hidden, normed) =
             (self.s, self.config.rms_norm_eps, &self.hidden, self.normed.split());
-        let tasks = rows.div_ceil(ROWS_PER_TASK);
-        self.pool.run(tasks, |task, _| {
+        let tasks = rows.div_ceil(NORMED_ROWS);
+        self.pool.run_in_order(tasks, |task, _| {
             for row in share(rows, tasks, task) {
                 // SAFETY: each task has its own rows.
                 let out = unsafe { normed.part(row, 0, weight.len()) };
@@ -125,6 +128,26 @@ pub(crate) struct Step<'a, S> {
     pub output: StepOutput,
 }
 
+impl<S> Step<'_, S> {
+    fn rows(&self) -> usize {
+        self.space.rows.len()
+    }
+
+    /// Drops the rows that need no logits. Once the last layer has their KV, nothing reads them.
+    fn keep_output_rows(&mut self) {
+        let (Workspace { rows, hidden, qkv, .. }, StepPlan { picks, scores, .. }) =
+            (&mut *self.space, self.plan);
+        rows.retain(|row| {
+            picks.binary_search_by_key(&row.index, |pick| pick.row).is_ok()
+                || scores.binary_search_by_key(&row.index, |score| score.row).is_ok()
+        });
+        for (to, row) in rows.iter().enumerate().filter(|(to, row)| *to != row.index) {
+            hidden.copy_row(row.index, to);
+            qkv.copy_row(row.index, to);
+        }
+    }
+}
+
 impl<S: Simd> Ops for Step<'_, S> {
     type Linear = Matrix;
     type Norm = Norm;
@@ -137,19 +160,19 @@ impl<S: Simd> Ops for Step<'_, S> {
     }
 
     fn qkv(&mut self, norm: &Norm, weight: &Matrix) {
-        let (w, rows) = (&mut *self.space, self.plan.tokens.len());
+        let (rows, w) = (self.rows(), &mut *self.space);
         w.norm(norm, rows, |row| row);
-        w.multiplier.apply(&mut w.pool, weight, (&w.normed, rows), (Output::Store, &mut w.qkv));
+        multiply(w.s, &mut w.pool, weight, (&w.normed, rows), (Output::Store, &mut w.qkv));
     }
 
     fn rope_and_store(&mut self, layer: usize, qk_norm: Option<&QkNorm<Norm>>) {
         let Workspace { s, config, pool, cache, rows, angles, qkv, .. } = &mut *self.space;
         let (s, blocks, head_dim) = (*s, &self.plan.blocks, config.head_dim);
         let (qkv, writer) = (qkv.split(), cache.writer(layer));
-        let tasks = rows.len().div_ceil(ROWS_PER_TASK);
-        pool.run(tasks, |task, _| {
+        let tasks = rows.len().div_ceil(ROTATED_ROWS);
+        pool.run_in_order(tasks, |task, _| {
             for row in share(rows.len(), tasks, task) {
-                let Row { position, blocks: table } = &rows[row];
+                let Row { position, blocks: table, .. } = &rows[row];
                 let block = blocks[table.start + position / BLOCK_SIZE];
                 let angles = angles.row(row).as_flattened();
                 // SAFETY: each task has its own rows.
@@ -181,14 +204,17 @@ impl<S: Simd> Ops for Step<'_, S> {
     }
 
     fn attend(&mut self, layer: usize, window: Option<usize>) {
+        if layer + 1 == self.space.config.num_layers() {
+            self.keep_output_rows();
+        }
         let Workspace { s, config, pool, cache, rows, qkv, attended, scratch, .. } =
             &mut *self.space;
         let (blocks, kv_heads) = (&self.plan.blocks, config.num_kv_heads);
         let (width, attended) = (config.q_size() / kv_heads, attended.split());
         let together = (rows.len() * kv_heads / (4 * pool.threads())).clamp(1, ROWS_TOGETHER);
         let runs = rows.len().div_ceil(together);
-        pool.run(runs * kv_heads, |task, thread| {
-            let head = task / runs;
+        pool.run_in_order(runs * kv_heads, |task, thread| {
+            let (head, run) = (task % kv_heads, task / kv_heads);
             let query = |row: usize| {
                 let end = rows[row].position + 1;
                 Query {
@@ -199,7 +225,7 @@ impl<S: Simd> Ops for Step<'_, S> {
                     visible: window.map_or(0, |window| end.saturating_sub(window))..end,
                 }
             };
-            let mut queries: Vec<_> = share(rows.len(), runs, task % runs).map(query).collect();
+            let mut queries: Vec<_> = share(rows.len(), runs, run).map(query).collect();
             // SAFETY: the plan's stores are done, and no transfer writes a block of a plan.
             let cache = unsafe { cache.head(layer, head) };
             let attention = Attention { s: *s, cache, head_dim: config.head_dim };
@@ -208,19 +234,19 @@ impl<S: Simd> Ops for Step<'_, S> {
     }
 
     fn add_attention(&mut self, weight: &Matrix) {
-        let (w, rows) = (&mut *self.space, self.plan.tokens.len());
-        w.multiplier.apply(&mut w.pool, weight, (&w.attended, rows), (Output::Add, &mut w.hidden));
+        let (rows, w) = (self.rows(), &mut *self.space);
+        multiply(w.s, &mut w.pool, weight, (&w.attended, rows), (Output::Add, &mut w.hidden));
     }
 
     fn gate_up(&mut self, norm: &Norm, weight: &Matrix) {
-        let (w, rows) = (&mut *self.space, self.plan.tokens.len());
+        let (rows, w) = (self.rows(), &mut *self.space);
         w.norm(norm, rows, |row| row);
-        w.multiplier.apply(&mut w.pool, weight, (&w.normed, rows), (Output::Gate, &mut w.gated));
+        multiply(w.s, &mut w.pool, weight, (&w.normed, rows), (Output::Gate, &mut w.gated));
     }
 
     fn add_mlp(&mut self, weight: &Matrix) {
-        let (w, rows) = (&mut *self.space, self.plan.tokens.len());
-        w.multiplier.apply(&mut w.pool, weight, (&w.gated, rows), (Output::Add, &mut w.hidden));
+        let (rows, w) = (self.rows(), &mut *self.space);
+        multiply(w.s, &mut w.pool, weight, (&w.gated, rows), (Output::Add, &mut w.hidden));
     }
 
     fn select(&mut self, norm: &Norm, head: &Matrix) {
@@ -231,13 +257,14 @@ impl<S: Simd> Ops for Step<'_, S> {
         let batches = results.len().div_ceil(LOGIT_ROWS);
         for batch in (0..batches).map(|batch| share(results.len(), batches, batch)) {
             let score = |index: usize| scores[index - picks.len()];
-            let source = |index| {
-                picks
-                    .get(index)
-                    .map_or_else(|| score(index).row, |pick: &rollick_core::Pick| pick.row)
+            let source = |index: usize| {
+                let row = picks.get(index).map_or_else(|| score(index).row, |pick| pick.row);
+                w.rows.binary_search_by_key(&row, |row| row.index).expect("it was kept")
             };
-            w.norm(norm, batch.len(), |row| source(batch.start + row));
-            w.multiplier.apply(
+            let sources: Vec<_> = batch.clone().map(source).collect();
+            w.norm(norm, batch.len(), |row| sources[row]);
+            multiply(
+                w.s,
                 &mut w.pool,
                 head,
                 (&w.normed, batch.len()),

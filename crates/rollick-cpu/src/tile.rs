@@ -33,10 +33,10 @@ impl Packed for F16Lanes {
     }
 }
 
-/// Memory to fetch while a tile computes: for every `EVERY` inputs, `stride` more bytes of each
+/// Memory to fetch while a tile computes: for each input, `stride` more bytes of each
 /// stream. With no streams, the hardware's own prefetching is left to it.
 #[derive(Clone, Copy)]
-pub(crate) struct Ahead<const STREAMS: usize, const EVERY: usize = 1> {
+pub(crate) struct Ahead<const STREAMS: usize> {
     pub streams: [*const u8; STREAMS],
     pub stride: usize,
 }
@@ -51,48 +51,27 @@ pub(crate) fn accumulate<
     const R: usize,
     const P: usize,
     const STREAMS: usize,
-    const EVERY: usize,
 >(
     s: S,
     sums: &mut [[S::V; P]; R],
     rows: [&[f32]; R],
     panels: [&[W]; P],
-    ahead: Ahead<STREAMS, EVERY>,
+    ahead: Ahead<STREAMS>,
 ) {
     let depth = panels[0].len();
     assert!(rows.iter().all(|row| row.len() >= depth) && panels.iter().all(|p| p.len() >= depth));
-    for run in 0..depth / EVERY {
+    for k in 0..depth {
         for stream in ahead.streams {
-            s.prefetch(stream.wrapping_add(run.wrapping_mul(ahead.stride)));
+            s.prefetch(stream.wrapping_add(k.wrapping_mul(ahead.stride)));
         }
-        for k in 0..EVERY {
-            // SAFETY: the index is below `depth`, which no slice is shorter than.
-            unsafe { step(s, sums, &rows, &panels, run.wrapping_mul(EVERY).wrapping_add(k)) };
+        let mut inputs = [0.0; R];
+        for (input, row) in inputs.iter_mut().zip(&rows) {
+            // SAFETY: no row is shorter than `depth`.
+            *input = *unsafe { row.get_unchecked(k) };
         }
-    }
-    for k in depth - depth % EVERY..depth {
-        // SAFETY: as above.
-        unsafe { step(s, sums, &rows, &panels, k) };
-    }
-}
-
-/// # Safety
-/// `k` must be in bounds of every row and panel.
-#[inline(always)]
-unsafe fn step<S: Simd, W: Packed, const R: usize, const P: usize>(
-    s: S,
-    sums: &mut [[S::V; P]; R],
-    rows: &[&[f32]; R],
-    panels: &[&[W]; P],
-    k: usize,
-) {
-    let mut inputs = [0.0; R];
-    for (input, row) in inputs.iter_mut().zip(rows) {
-        // SAFETY: the caller checked `k`.
-        *input = *unsafe { row.get_unchecked(k) };
-    }
-    for (p, panel) in panels.iter().enumerate() {
-        // SAFETY: the caller checked `k`.
-        s.mul_add_column(&inputs, unsafe { panel.get_unchecked(k) }.widen(s), sums, p);
+        for (p, panel) in panels.iter().enumerate() {
+            // SAFETY: nor is any panel.
+            s.mul_add_column(&inputs, unsafe { panel.get_unchecked(k) }.widen(s), sums, p);
+        }
     }
 }

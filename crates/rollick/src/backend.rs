@@ -34,6 +34,10 @@ impl Backend {
         Ok(match device {
             Device::Cpu => Self::Cpu(Isa::best()),
             Device::CpuPortable => Self::Cpu(Isa::PORTABLE),
+            Device::CpuAvx2 => {
+                let absent = || LoadError::Device("this CPU has no AVX2".into());
+                Self::Cpu(Isa::named("AVX2").ok_or_else(absent)?)
+            }
             Device::Cuda(ordinal) => cuda(Target::Device(ordinal))?,
             Device::CudaEmulator { reverse: false } => {
                 cuda(Target::Emulator(ThreadOrder::Forward))?

@@ -14,6 +14,8 @@ pub enum Device {
     Cpu,
     /// The CPU, without vector instructions of our choosing. The bits are those of [`Device::Cpu`].
     CpuPortable,
+    /// The CPU with AVX2, even if it has AVX-512. The bits are the same again.
+    CpuAvx2,
     /// The NVIDIA GPU with this ordinal.
     Cuda(usize),
     /// The CUDA kernels on the CPU, for tests. It needs the cargo feature `cuda-emulator`.
@@ -31,13 +33,14 @@ impl FromStr for Device {
             "auto" => Ok(Self::Auto),
             "cpu" => Ok(Self::Cpu),
             "cpu:portable" => Ok(Self::CpuPortable),
+            "cpu:avx2" => Ok(Self::CpuAvx2),
             "cuda" => Ok(Self::Cuda(0)),
             "cuda-emulator" => Ok(Self::CudaEmulator { reverse: false }),
             "cuda-emulator:reverse" => Ok(Self::CudaEmulator { reverse: true }),
             _ => (name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()))
                 .map(Self::Cuda)
                 .ok_or(format!(
-                    "no device {name:?}; these exist: auto, cpu, cpu:portable, cuda, cuda:N"
+                    "no device {name:?}; these exist: auto, cpu, cpu:avx2, cpu:portable, cuda, cuda:N"
                 )),
         }
     }
@@ -49,7 +52,7 @@ impl FromStr for Device {
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Engine", about = None, long_about = None)]
 pub struct EngineConfig {
-    /// Where the model runs: auto, cpu, cpu:portable, cuda or cuda:N
+    /// Where the model runs: auto, cpu, cpu:avx2, cpu:portable, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     pub device: Device,
     /// CPU threads (default: one for each physical core that the process may use)

@@ -89,27 +89,26 @@ impl<S: Simd> Sampler<S> {
             drawn.scale = selection.scale();
         }
         self.weights.fill(s, &drawn);
-        if !greedy {
-            self.truncate(&mut drawn, selection);
-        }
-        let total = self.weights.total(s, &drawn);
+        let (total, whole) = if greedy { (0, None) } else { self.truncate(&mut drawn, selection) };
         let id = if greedy {
-            let best = drawn.logits.as_flattened().iter().position(|&logit| logit == drawn.max);
-            best.expect("the maximum is there") as u32
+            let mut best = usize::MAX;
+            for_each_at_least(s, drawn.logits, drawn.max, |id| best = best.min(id));
+            best as u32
         } else {
             self.weights.find(s, &drawn, ((u128::from(random) * u128::from(total)) >> 64) as u64)
         };
 
-        let mut token = match selection.logprobs_scale() {
-            None => self.describe(&drawn, total, id, selection.top_logprobs),
-            Some(scale) => {
+        let (of, total) = match selection.logprobs_scale() {
+            None => (drawn, (!greedy).then_some(total)),
+            Some(scale) if edited || drawn.scale != scale => {
                 let raw = Distribution { scale, ..raw };
-                if edited || drawn.scale != scale {
-                    self.weights.fill(s, &raw);
-                }
-                self.describe(&raw, self.weights.total(s, &raw), id, selection.top_logprobs)
+                self.weights.fill(s, &raw);
+                (raw, None)
             }
+            Some(scale) => (Distribution { scale, ..raw }, whole),
         };
+        let total = total.unwrap_or_else(|| self.weights.total(s, &of));
+        let mut token = self.describe(&of, total, id, selection.top_logprobs);
         if selection.return_mask {
             for_each_at_least(s, drawn.logits, drawn.floor, |id| token.mask.push(id as u32));
         }
@@ -121,25 +120,41 @@ impl<S: Simd> Sampler<S> {
     fn check<'a>(&self, logits: &'a mut [Lanes]) -> Result<Distribution<'a>, NonFinite> {
         let s = self.s;
         let logits = &mut logits[..self.vocab_size.div_ceil(LANES)];
+        // With the padding a copy of a real logit, one pass finds both the largest and any NaN.
         let (real, padding) = logits.as_flattened_mut().split_at_mut(self.vocab_size);
-        if !vectorized!(s, real.iter().fold(true, |finite, logit| finite & logit.is_finite())) {
-            return Err(NonFinite);
-        }
-        padding.fill(f32::NEG_INFINITY);
-        Ok(Distribution::whole(logits, vectorized!(s, max(s, logits))))
+        padding.fill(real[0]);
+        let (best, zeros) = vectorized!(s, {
+            let (mut best, mut zeros) = (s.load(&logits[0]), s.splat(0.0));
+            for x in logits.iter() {
+                best = s.max(best, s.load(x));
+                zeros = s.add(zeros, s.sub(s.load(x), s.load(x)));
+            }
+            (max(s, &[s.lanes(best)]), s.lanes(zeros))
+        });
+        logits.as_flattened_mut()[self.vocab_size..].fill(f32::NEG_INFINITY);
+        if zeros == [0.0; LANES] { Ok(Distribution::whole(logits, best)) } else { Err(NonFinite) }
     }
 
-    /// Top-k, then top-p of what is left, then min-p.
-    fn truncate(&mut self, drawn: &mut Distribution, selection: &Selection) {
+    /// Top-k, then top-p of what is left, then min-p. Returns the mass that is left, and that of the
+    /// whole vocabulary if it came up on the way.
+    fn truncate(&mut self, drawn: &mut Distribution, selection: &Selection) -> (u64, Option<u64>) {
         let s = self.s;
         if selection.top_k > 0 {
             drawn.floor =
                 self.search.kth_largest(s, drawn.logits, selection.top_k as usize).max(NO_FLOOR);
         }
+        let mut total = self.weights.total(s, drawn);
+        let whole = (selection.top_k == 0).then_some(total);
         if selection.top_p < 1.0 {
-            drawn.floor = self.search.nucleus(s, drawn, &self.weights, selection.top_p.into());
+            (drawn.floor, total) =
+                self.search.nucleus(s, drawn, &self.weights, (selection.top_p.into(), total));
         }
-        drawn.floor = drawn.floor.max((f64::from(drawn.max) + selection.min_p_reach()) as f32);
+        let least = (f64::from(drawn.max) + selection.min_p_reach()) as f32;
+        if least > drawn.floor {
+            drawn.floor = least;
+            total = self.weights.total(s, drawn);
+        }
+        (total, whole)
     }
 
     fn describe(&mut self, of: &Distribution, total: u64, id: u32, top: u32) -> Token {

@@ -13,13 +13,14 @@ fn select(logits: &[f32], params: &SamplingParams, random: u64) -> Result<Token,
     let selection = Arc::new(params.select(&limits, 1).unwrap());
     let cursor =
         Cursor::new(&SlotInit { slot: 0, selection, seed: 0, prompt: [0].into(), output: vec![] });
-    let [best, portable] = [Isa::best(), Isa::PORTABLE].map(|isa| {
+    let mut results = Isa::all().into_iter().map(|isa| {
         let mut padded = vec![[f32::NAN; LANES]; logits.len() / LANES + 2];
         padded.as_flattened_mut()[..logits.len()].copy_from_slice(logits);
         with_simd!(isa, |s| Sampler::new(s, logits.len()).select(&mut padded, &cursor, random))
     });
-    assert_eq!(best, portable);
-    best
+    let portable = results.next().unwrap();
+    results.for_each(|result| assert_eq!(result, portable));
+    portable
 }
 
 #[test]
@@ -77,4 +78,25 @@ fn thresholds_equal_those_of_a_sort() {
         assert_eq!(token.mask, (0..logits.len() as u32).filter(kept).collect::<Vec<_>>());
         assert!(token.mask.contains(&token.id));
     }
+}
+
+#[test]
+fn a_nucleus_that_float_sums_would_misplace_is_exact() {
+    // Each tail token is lost in a float sum beside the sixteen first ones.
+    let logits: Vec<f32> =
+        (0..40_000).map(|id| if id < 16 { 0.0 } else { -17.0 - (id % 2) as f32 * 3.0 }).collect();
+    let kept = |top_p| {
+        let params = SamplingParams {
+            top_p,
+            temperature: 1.13,
+            return_sampling_mask: true,
+            ..Default::default()
+        };
+        select(&logits, &params, 0).unwrap().mask.len()
+    };
+    let total = |floor| {
+        logits.iter().filter(|&&x| x >= floor).map(|&x| (f64::from(x) / 1.13).exp()).sum::<f64>()
+    };
+    let share = (total(-17.0) / total(-20.0)) as f32;
+    assert_eq!([0.999, share - 1e-6, share + 1e-6].map(kept), [16, 20_008, 40_000]);
 }

@@ -65,17 +65,18 @@ mod tests {
 
     #[test]
     fn exp_is_within_one_ulp_and_the_same_on_every_instruction_set() {
+        let all = Isa::all();
         for step in -80_000..80_000 {
             let x = step as f32 / 1000.0;
-            let (got, exact) = (exp_on(Isa::best(), x), f64::from(x).exp());
+            let (got, exact) = (exp_on(Isa::PORTABLE, x), f64::from(x).exp());
             assert!((f64::from(got) - exact).abs() <= f64::from(got.next_up() - got), "exp({x})");
-            assert_eq!(got.to_bits(), exp_on(Isa::PORTABLE, x).to_bits());
+            assert!(all.iter().all(|&isa| exp_on(isa, x).to_bits() == got.to_bits()));
         }
     }
 
     #[test]
     fn exp_handles_the_ends() {
-        for isa in [Isa::best(), Isa::PORTABLE] {
+        for isa in Isa::all() {
             assert_eq!([0.0, -81.0, f32::NEG_INFINITY].map(|x| exp_on(isa, x)), [1.0, 0.0, 0.0]);
             assert!(exp_on(isa, f32::MAX).is_finite() && exp_on(isa, f32::NAN).is_nan());
         }

@@ -4,9 +4,17 @@
 //! gives the same bits everywhere. Kernels must be `#[inline(always)]` into [`Simd::vectorize`].
 
 #[cfg(target_arch = "x86_64")]
-pub(crate) mod avx2;
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod isa;
 pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 pub(crate) mod portable;
+
+pub use self::isa::Isa;
+pub(crate) use self::isa::{Choice, with_simd};
 
 pub(crate) const LANES: usize = 16;
 pub(crate) type Lanes = [f32; LANES];
@@ -15,6 +23,10 @@ pub(crate) type Lanes = [f32; LANES];
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type V: Copy;
     const NAME: &str;
+    /// A vector is one register, so a tile needs two panels for enough chains.
+    const PAIRS: bool = false;
+    /// The rows that a product's tile should have, up to six.
+    const TILE_ROWS: usize = 6;
 
     /// Runs `kernel` with this instruction set enabled.
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -60,44 +72,6 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Asks for a cache line. The address need not be valid.
     fn prefetch(self, _address: *const u8) {}
 }
-
-/// An instruction set that this CPU has.
-#[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Choice);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Choice {
-    Portable,
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-}
-
-impl Isa {
-    pub const PORTABLE: Self = Self(Choice::Portable);
-
-    pub fn best() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = avx2::Avx2::detect() {
-            return Self(Choice::Avx2(avx2));
-        }
-        Self::PORTABLE
-    }
-}
-
-/// Evaluates `$body` with `$simd` bound to the [`Simd`] value of an [`Isa`].
-macro_rules! with_simd {
-    ($isa:expr, |$simd:ident| $body:expr) => {
-        match $isa.0 {
-            $crate::simd::Choice::Portable => {
-                let $simd = $crate::simd::portable::Portable;
-                $body
-            }
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Choice::Avx2($simd) => $body,
-        }
-    };
-}
-pub(crate) use with_simd;
 
 /// Evaluates `$body` with the instruction set of `$simd` enabled.
 macro_rules! vectorized {

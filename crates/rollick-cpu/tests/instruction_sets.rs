@@ -1,0 +1,69 @@
+//! Every instruction set gives the bits that are on record, and so those of every other machine.
+
+use std::sync::Arc;
+
+use rollick_core::{Chunk, Limits, Pick, SamplingParams, SlotInit, StepPlan};
+use rollick_cpu::{CpuConfig, Isa, NUMERICS, executor};
+use rollick_model::testing::TinyModel;
+use rollick_model::{DType, Model};
+use serde_json::json;
+
+/// Runs one prompt in chunks of every tile shape, and folds in a pick after each.
+fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
+    let Model { schema, weights } = model;
+    let config = CpuConfig {
+        isa,
+        threads: Some(2),
+        max_num_seqs: 1,
+        max_model_len: 256,
+        max_rows: 128,
+        kv_blocks: None,
+    };
+    let mut executor = executor(&schema.config, &schema.decoder(weights), &config).unwrap();
+    let limits = Limits { vocab_size: 211, max_model_len: 256, eos_token_ids: vec![] };
+    let params = SamplingParams { temperature: 0.8, top_k: 100, top_p: 0.9, ..Default::default() };
+    let selection = Arc::new(params.select(&limits, 1).unwrap());
+    let mut slot_inits =
+        vec![SlotInit { slot: 0, selection, seed: 1, prompt: [0].into(), output: vec![] }];
+    let mut position = 0;
+    for rows in [1, 2, 3, 4, 5, 6, 7, 11, 90, 1] {
+        let plan = StepPlan {
+            slot_inits: std::mem::take(&mut slot_inits),
+            chunks: vec![Chunk { slot: 0, position, rows: 0..rows, blocks: 0..16 }],
+            tokens: (position..position + rows).map(|position| Some(position as u32)).collect(),
+            blocks: (0..16).rev().collect(),
+            picks: vec![Pick { row: rows - 1, slot: 0 }],
+            steps: 1,
+            ..StepPlan::default()
+        };
+        executor.submit(&plan).unwrap();
+        let token = executor.collect().unwrap().picks.remove(0).remove(0).unwrap();
+        digest = digest.wrapping_mul(1_000_003)
+            ^ u64::from(token.id) << 32
+            ^ u64::from(token.logprob.to_bits());
+        position += rows;
+    }
+    digest
+}
+
+#[test]
+fn every_instruction_set_gives_the_bits_on_record() {
+    let models = [
+        (DType::Bf16, json!({"attention_bias": true, "head_dim": 64})),
+        (DType::F16, json!({"model_type": "qwen3", "num_attention_heads": 4, "head_dim": 40})),
+        (
+            DType::F32,
+            json!({"model_type": "mistral", "sliding_window": 21, "num_attention_heads": 2}),
+        ),
+    ]
+    .map(|(dtype, config)| {
+        let dir = tempfile::tempdir().unwrap();
+        TinyModel::create(dir.path(), dtype, 0, config);
+        (Model::open(dir.path()).unwrap(), dir)
+    });
+    for isa in Isa::all() {
+        let digest = models.iter().fold(0, |so_far, (model, _)| digest(model, isa, so_far));
+        println!("ran {}", isa.name());
+        assert_eq!((NUMERICS, digest), ("cpu-1", 0), "{}", isa.name());
+    }
+}

@@ -116,7 +116,7 @@ def test_a_client_that_leaves_during_a_prefill_frees_every_prompt(prefiller):
 def test_an_expired_lease_frees_an_idle_server_and_its_reused_blocks_are_not_sent(
     start_kv, decoder
 ):
-    with start_kv("--kv-lease-seconds", "0.05", "--kv-cache-tokens", "64") as prefiller:
+    with start_kv("--kv-lease-seconds", "0.1", "--kv-cache-tokens", "64") as prefiller:
         risen, body = watch(prefiller), prefill(prefiller, fresh(40))
         wait_for(lambda: risen() == {"expired": 1})
         wait_until_free(prefiller)

@@ -161,7 +161,7 @@ def test_a_prompt_that_is_scored_is_computed_by_the_decoder(server, prefiller, d
 
 
 def test_the_log_reports_transfers_and_expiries(start_kv, prefiller):
-    with start_kv("--kv-lease-seconds", "0.01") as both:
+    with start_kv("--kv-lease-seconds", "0.1") as both:
         both.ok(GENERATE, prefill(prefiller, fresh(161)))
         prefill(both, fresh())
         metrics = both.metrics()

@@ -1,0 +1,422 @@
+"""The TRL adapter, under the real GRPOTrainer."""
+
+import importlib.util
+import json
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from chat_models import EOS, HERMES, SECOND_EOS, save_scripted
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import GRPOConfig, GRPOTrainer
+
+import rollick
+from rollick.trl import GAP_MAX, GAP_MEAN, Rollout
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+
+TOLERANCE = 1e-4
+GROUP = 4
+TEXTS = ["one", "two and", "three and more", "4"]
+CHATS = [[{"role": "user", "content": text}] for text in TEXTS]
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """What the engines were asked to sample, and what they gave."""
+    calls, generate = [], rollick.Engine.generate
+
+    def watched(engine, prompts, params):
+        outputs = generate(engine, prompts, params)
+        # A copy, since TRL's tool loop extends the lists.
+        samples = [list(c.token_ids) for output in outputs for c in output.completions]
+        version = engine.weight_version
+        calls.append(SimpleNamespace(ids=prompts, params=params, samples=samples, version=version))
+        return outputs
+
+    monkeypatch.setattr(rollick.Engine, "generate", watched)
+    return calls
+
+
+@pytest.fixture
+def pushes(monkeypatch):
+    """The label of each update."""
+    pushes, update = [], rollick.Engine.update_weights
+
+    def watched(engine, weights, version):
+        pushes.append(version)
+        update(engine, weights, version=version)
+
+    monkeypatch.setattr(rollick.Engine, "update_weights", watched)
+    return pushes
+
+
+def mean_id(completion_ids, **_):
+    """It differs within each group, so every step moves the weights."""
+    return [sum(ids) / len(ids) / 300 for ids in completion_ids]
+
+
+@pytest.fixture
+def make(folder, tmp_path):
+    rollouts = []
+
+    def make(prompts=TEXTS, folder=folder, sleep=None, rollout=None, extras=None, **config):
+        defaults = {
+            "max_steps": 3,
+            "learning_rate": 1e-3,
+            "max_completion_length": 6,
+            "num_generations": GROUP,
+            "per_device_train_batch_size": 2 * GROUP,
+            "per_device_eval_batch_size": 2 * GROUP,
+            "logging_steps": 1,
+            "use_cpu": True,
+            "bf16": False,
+            "activation_checkpointing": False,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        rollouts.append(rollout or Rollout(sleep=sleep, threads=1))
+        dataset = Dataset.from_dict({"prompt": prompts})
+        return GRPOTrainer(
+            AutoModelForCausalLM.from_pretrained(folder),
+            mean_id,
+            GRPOConfig(str(tmp_path), **defaults | config),
+            train_dataset=dataset,
+            eval_dataset=dataset,
+            rollout_func=rollouts[-1],
+            **{"processing_class": AutoTokenizer.from_pretrained(folder)} | (extras or {}),
+        )
+
+    yield make
+    for rollout in rollouts:
+        rollout.close()
+
+
+def logged(trainer, key):
+    return [log[key] for log in trainer.state.log_history if key in log]
+
+
+def assert_no_gap(trainer, count, prefix=""):
+    means, largest = logged(trainer, prefix + GAP_MEAN), logged(trainer, prefix + GAP_MAX)
+    assert len(means) == count
+    assert all(mean <= most < TOLERANCE for mean, most in zip(means, largest, strict=True))
+
+
+def roll(trainer, prompts):
+    return trainer.rollout_func(prompts, trainer)
+
+
+LORA = {"peft_config": LoraConfig(r=4, target_modules="all-linear")}
+SETUPS = {
+    "plain": {},
+    "truncated": {"temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.3},
+    "lora": {"extras": LORA, "learning_rate": 1e-2, "temperature": 0.7, "top_p": 0.8, "beta": 0.1},
+    "reused batches": {"num_iterations": 2, "prompts": CHATS},
+    "accumulation": {"gradient_accumulation_steps": 2, "steps_per_generation": 1},
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_logprobs_match_the_trainers_at_every_step(make, setup):
+    trainer = make(**SETUPS[setup])
+    trainer.train()
+    assert_no_gap(trainer, 3)
+
+
+@pytest.mark.parametrize("setup", ["plain", "lora", "reused batches"])
+def test_the_gap_shows_stale_weights(make, monkeypatch, setup):
+    monkeypatch.setattr(rollick.Engine, "update_weights", lambda *_, **__: None)
+    trainer = make(**SETUPS[setup])
+    trainer.train()
+    gaps = logged(trainer, GAP_MEAN)
+    assert gaps[0] < TOLERANCE and gaps[-1] > 100 * TOLERANCE
+
+
+def test_the_gap_costs_no_forward_pass(make):
+    trainer, passes = make(), []
+    trainer.model.model.register_forward_hook(lambda *_: passes.append(1))
+    trainer.train()
+    assert len(passes) == len(logged(trainer, GAP_MEAN)) == 3
+
+
+def test_the_largest_gap_is_not_averaged_over_batches(make):
+    trainer = make(logging_steps=3)
+    rollout = trainer.rollout_func
+
+    def wrong_once(prompts, trainer):
+        result = rollout(prompts, trainer)
+        result["logprobs"][0][0] += 1.0 if trainer.state.global_step == 1 else 0.0
+        return result
+
+    trainer.rollout_func = wrong_once
+    trainer.train()
+    assert logged(trainer, GAP_MAX) == [pytest.approx(1.0, abs=TOLERANCE)]
+
+
+def test_weights_go_once_for_each_step_and_each_evaluation(make, calls, pushes):
+    trainer = make(eval_strategy="steps", eval_steps=3)
+    trainer.train()
+    assert [call.version for call in calls] == ["0", "1", "2", "3", "3"]
+    assert pushes == ["1", "2", "3"]
+    assert not trainer.rollout_func.engine.is_sleeping
+    assert_no_gap(trainer, 1, "eval_")
+
+
+def test_weights_changed_between_evaluations_are_pushed(make):
+    trainer = make()
+    trainer.evaluate()
+    trainer.model.lm_head.weight.data.mul_(2)
+    trainer.evaluate()
+    assert_no_gap(trainer, 2, "eval_")
+
+
+def test_evaluation_after_training_samples_from_the_best_model(make, calls):
+    # This metric only grows, so the first checkpoint is the best.
+    trainer = make(
+        eval_strategy="steps",
+        eval_steps=1,
+        save_strategy="steps",
+        save_steps=1,
+        load_best_model_at_end=True,
+        metric_for_best_model="eval_num_tokens",
+        greater_is_better=False,
+    )
+    trainer.train()
+    trainer.evaluate()
+    assert calls[-1].version == "1"
+    assert_no_gap(trainer, 4, "eval_")
+
+
+def test_a_resumed_run_samples_what_the_whole_run_did(make, calls, tmp_path):
+    make(max_steps=2, save_strategy="steps", save_steps=1).train()
+    trainer = make(max_steps=2)
+    # The engine starts before the checkpoint is loaded.
+    trainer.evaluate()
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert calls[4:] == [calls[1]]
+
+
+def test_sleeping_changes_no_sample(make, calls, monkeypatch):
+    levels, sleep = [], rollick.Engine.sleep
+
+    def watched(engine, level):
+        levels.append(level)
+        sleep(engine, level)
+
+    monkeypatch.setattr(rollick.Engine, "sleep", watched)
+    for sleeps in (False, True):
+        trainer = make(sleep=sleeps, eval_strategy="steps", eval_steps=2)
+        trainer.train()
+        assert trainer.rollout_func.engine.is_sleeping == sleeps
+    assert calls[:7] == calls[7:]
+    # Only an evaluation's weights may serve again.
+    assert levels == [2, 2, 1, 1, 2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("trainers", "settings", "shared"),
+    [
+        ("cuda:1", {}, True),
+        ("cuda", {"device": "cuda:0"}, True),
+        ("cuda:0", {"device": "auto"}, True),
+        ("cuda:0", {"device": "cuda:1"}, False),
+        ("cuda:0", {"device": "cpu"}, False),
+        ("cpu", {"device": "cuda"}, False),
+    ],
+)
+def test_only_a_shared_gpu_is_rationed_and_given_back(
+    make, monkeypatch, trainers, settings, shared
+):
+    asked, start = {}, rollick.Engine.from_transformers
+
+    def start_on_the_cpu(model, tokenizer, **settings):
+        asked.update(settings)
+        return start(model, tokenizer, threads=1)
+
+    monkeypatch.setattr(rollick.Engine, "from_transformers", start_on_the_cpu)
+    trainer = make(rollout=Rollout(**settings))
+    trainer.accelerator = SimpleNamespace(device=torch.device(trainers), process_index=0)
+    roll(trainer, TEXTS)
+    assert asked["device"] == settings.get("device", trainers)
+    assert trainer.rollout_func.engine.is_sleeping == ("gpu_memory_utilization" in asked) == shared
+
+
+def test_equal_neighbours_become_one_request_and_rows_keep_their_order(make, calls):
+    trainer, prompts = make(), ["a", "a", "a", "b", "a", "a"]
+    result = roll(trainer, prompts)
+    assert [params.n for params in calls[0].params] == [3, 1, 2]
+    assert result["prompt_ids"] == trainer.processing_class(prompts)["input_ids"]
+    assert len({tuple(ids) for ids in result["completion_ids"]}) == 6
+
+
+def test_chats_get_the_template_kwargs(make, calls):
+    trainer = make(CHATS, chat_template_kwargs={"terse": True})
+    roll(trainer, CHATS[:1])
+    text = trainer.processing_class.decode(calls[0].ids[0])
+    assert text == "<s>[user]one<|end|>[assistant]In short:"
+
+
+def test_samples_follow_the_seed_call_step_and_rank(make):
+    def samples(seed=0, call=0, step=0, rank=0):
+        trainer = make(seed=seed)
+        trainer.state.global_step = step
+        trainer.accelerator = SimpleNamespace(device=torch.device("cpu"), process_index=rank)
+        results = [roll(trainer, ["a"] * GROUP) for _ in range(call + 1)]
+        return {tuple(ids) for ids in results[-1]["completion_ids"]}
+
+    runs = [samples(), samples(seed=1), samples(call=1), samples(step=1), samples(rank=1)]
+    assert samples() == runs[0]
+    assert len(set().union(*runs)) == len(runs) * GROUP
+
+
+def test_the_configs_sampling_settings_reach_the_engine(make, calls):
+    same = {"temperature": 0.7, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1}
+    over = {"top_k": 7, "min_new_tokens": 2, "presence_penalty": 0.5, "logit_bias": {"5": 1.0}}
+    roll(make(**same, top_k=50, generation_kwargs=over | {"temperature": 0.7}), TEXTS)
+    rest = {"top_k": 7, "min_tokens": 2, "max_tokens": 6, "presence_penalty": 0.5}
+    assert (same | rest | {"logit_bias": {5: 1.0}}).items() <= vars(calls[0].params[0]).items()
+
+
+@pytest.mark.parametrize(
+    "extra", [{}, {"suppress_tokens": list(range(200))}, {"max_new_tokens": 3}], ids=list
+)
+def test_greedy_samples_are_those_of_trls_own_generation(make, extra):
+    kwargs = {"do_sample": False} | extra
+    trainer = make(temperature=0.7, repetition_penalty=1.3, generation_kwargs=kwargs)
+    for text in TEXTS[:2]:
+        result = roll(trainer, [text])
+        expected, _, _ = trainer._generate_single_turn(result["prompt_ids"], None, {}, 1)
+        assert result["completion_ids"] == expected
+    trainer.evaluate()
+    assert_no_gap(trainer, 1, "eval_")
+
+
+def test_a_stop_string_ends_a_sample(make):
+    kwargs = {"stop_strings": ["ab"], "allowed_token_ids": [ord("a"), ord("b")]}
+    result = roll(make(max_completion_length=200, generation_kwargs=kwargs), TEXTS)
+    for ids in result["completion_ids"]:
+        assert bytes(ids).index(b"ab") == len(ids) - 2
+
+
+def test_a_sample_ended_by_the_second_eos_is_not_truncated(make, calls):
+    kwargs = {"min_new_tokens": 2, "logit_bias": {SECOND_EOS: 50.0}}
+    trainer = make(max_steps=1, mask_truncated_completions=True, generation_kwargs=kwargs)
+    trainer.train()
+    assert {tuple(ids[2:]) for ids in calls[0].samples} == {(SECOND_EOS,)}
+    assert logged(trainer, "completions/clipped_ratio") == [0]
+    assert_no_gap(trainer, 1)
+
+
+def test_turns_after_a_tool_call_come_from_the_engine(make, calls, tmp_path):
+    def ping() -> str:
+        """Answers."""
+        return "pong"
+
+    call = [b"<tool_call>", b'{"name": "ping", "arguments": {}}', b"</tool_call>"]
+    script = save_scripted(tmp_path / "model", call, HERMES)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    tokenizer.response_template = {
+        "defaults": {"role": "assistant"},
+        "start_anchor": "[assistant]",
+        "fields": {
+            "tool_calls": {
+                "open": "<tool_call>",
+                "close": "</tool_call>",
+                "repeats": True,
+                "content": "json",
+                "transform": {"type": "function", "function": "{content}"},
+            },
+            "content": {"close": "<|end|>", "content": "text"},
+        },
+    }
+    trainer = make(
+        CHATS,
+        tmp_path / "model",
+        sleep=True,
+        extras={"tools": [ping], "processing_class": tokenizer},
+        max_steps=2,
+        max_completion_length=64,
+        max_tool_calling_iterations=1,
+        # It flattens the script's logits, so that a misplaced logprob would show.
+        temperature=8.0,
+        top_k=1,
+    )
+    trainer.train()
+    first, second = (tokenizer.decode(call.ids[0]) for call in calls[:2])
+    assert '"name": "ping"' in first and second.endswith("[tool]pong<|end|>[assistant]")
+    assert len(calls) == 4 and calls[1].samples[0] == script and script[-1] == EOS
+    assert trainer.rollout_func.engine.is_sleeping
+    assert_no_gap(trainer, 2)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"generation_kwargs": {"num_beams": 2}}, "num_beams"),
+        ({"generation_kwargs": {"temperature": 0.5}}, "GRPOConfig.temperature"),
+        ({"generation_kwargs": {"eos_token_id": 10}}, "eos_token_id.*truncated"),
+        ({"generation_kwargs": {"max_new_tokens": 2, "max_tokens": 3}}, "both max_new_tokens"),
+        ({"cache_implementation": "static"}, "cache_implementation"),
+        ({"vllm_structured_outputs_regex": "a+"}, "vllm_structured_outputs_regex"),
+        ({"temperature": 0.0}, "temperature must be above 0"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(make, config, message):
+    with pytest.raises(ValueError, match=message):
+        roll(make(**config), TEXTS)
+
+
+def test_what_the_trainer_provides_cannot_be_set():
+    with pytest.raises(ValueError, match="weight_version"):
+        Rollout(weight_version="mine")
+
+
+def test_a_rollout_serves_one_trainer_and_outlives_its_engine(make):
+    trainer = make()
+    before = trainer.evaluate()["eval_reward"]
+    trainer.rollout_func.close()
+    with pytest.raises(rollick.EngineError, match="next rollout"):
+        _ = trainer.rollout_func.engine
+    assert trainer.evaluate()["eval_reward"] == before
+    with pytest.raises(ValueError, match="another trainer"):
+        roll(make(rollout=trainer.rollout_func), TEXTS)
+
+
+def example(name):
+    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_the_example_trains_and_its_curve_can_be_drawn(folder, tmp_path):
+    flags = ["--steps", "2", "--held-out", "4", "--threads", "1"]
+    example("grpo").main(["--model", str(folder), "--output", str(tmp_path), *flags])
+    curve = json.loads((tmp_path / "curve.json").read_text())
+    assert [point["step"] for point in curve["train"]] == [1, 2]
+    assert [point["step"] for point in curve["held_out"]] == [0, 1, 2]
+    assert max(point["gap_mean"] for point in curve["train"] + curve["held_out"]) < TOLERANCE
+    drawing = ElementTree.fromstring(example("plot_grpo").draw(curve))
+    assert len(drawing.findall(".//{*}circle")) == 3 * 2 + 3
+
+
+def test_the_example_holds_questions_out_and_rewards_only_the_answer():
+    grpo = example("grpo")
+    train, held_out = grpo.split(128, seed=0)
+    assert len(held_out) == 128 and not set(train["prompt"]) & set(held_out["prompt"])
+    texts = [" 124", "124.\n", " 1245", " 124.5", " 123 124", ""]
+    assert grpo.correct(texts, [124] * 6) == [1, 1, 0, 0, 0, 0]

@@ -3,12 +3,12 @@
 import argparse
 import json
 import random
-import re
 import statistics
 import subprocess
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+
+from servers import Server, serve
 
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 8, 256, 8, 64
 
@@ -18,35 +18,25 @@ def direct(binary: str, model: str) -> float:
     return float(json.loads(subprocess.check_output(command))["workloads"][0]["rate"])
 
 
-def generate(url: str, prompt_tokens: int, n: int, new_tokens: int) -> int:
+def generate(server: Server, prompt_tokens: int, n: int, new_tokens: int) -> int:
     params = {"n": n, "max_tokens": new_tokens, "top_p": 0.95, "ignore_eos": True, "logprobs": 0}
     token_ids = random.choices(range(1000, 20_000), k=prompt_tokens)
-    body = json.dumps({"token_ids": token_ids, "sampling_params": params}).encode()
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/inference/v1/generate", body, headers)
-    with urllib.request.urlopen(request) as reply:
-        return sum(len(choice["token_ids"]) for choice in json.load(reply)["choices"])
+    reply = server.post(
+        "/inference/v1/generate", {"token_ids": token_ids, "sampling_params": params}
+    )
+    return sum(len(choice["token_ids"]) for choice in reply["choices"])
 
 
 def served(binary: str, model: str) -> float:
     """A fresh process and one small warm-up, as the direct run has."""
-    command = [binary, "serve", model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            log = ""
-            while not (address := re.search(r"listening on (\S+)", log)):
-                if not (server.stderr and (line := server.stderr.readline())):
-                    raise RuntimeError(f"the server did not start: {log}")
-                log += line
-            generate(address[1], 8, 2, 4)
-            with ThreadPoolExecutor(PROMPTS) as clients:
-                start = time.perf_counter()
-                shape = address[1], PROMPT_TOKENS, SAMPLES, NEW_TOKENS
-                replies = [clients.submit(generate, *shape) for _ in range(PROMPTS)]
-                tokens = sum(reply.result() for reply in replies)
-                seconds = time.perf_counter() - start
-        finally:
-            server.terminate()
+    with serve([binary, "serve", model, "--port", "0"]) as server:
+        generate(server, 8, 2, 4)
+        with ThreadPoolExecutor(PROMPTS) as clients:
+            start = time.perf_counter()
+            shape = server, PROMPT_TOKENS, SAMPLES, NEW_TOKENS
+            replies = [clients.submit(generate, *shape) for _ in range(PROMPTS)]
+            tokens = sum(reply.result() for reply in replies)
+            seconds = time.perf_counter() - start
     if tokens != PROMPTS * SAMPLES * NEW_TOKENS:
         raise RuntimeError(f"the server made {tokens} tokens")
     return tokens / seconds

@@ -2,61 +2,35 @@
 
 import argparse
 import contextlib
-import json
 import multiprocessing
 import random
 import re
 import socket
 import statistics
-import subprocess
-import threading
 import time
 import urllib.request
 from collections.abc import Iterator
-from typing import Any
+
+from servers import Server, serve
 
 GENERATE, KV = "/inference/v1/generate", "kv_transfer_params"
 
 
-@contextlib.contextmanager
-def serve(command: list[str]) -> Iterator[str]:
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr
-            log = ""
-            while not (address := re.search(r"listening on (\S+)", log)):
-                if not (line := server.stderr.readline()):
-                    raise RuntimeError(f"the server did not start: {log}")
-                log += line
-            # A full pipe would block the server.
-            threading.Thread(target=server.stderr.read, daemon=True).start()
-            yield address[1]
-        finally:
-            server.kill()
-
-
-def post(url: str, body: dict[str, Any]) -> Any:
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request) as reply:
-        return json.load(reply)
-
-
-def totals(decoder: str) -> tuple[float, float]:
+def totals(decoder: Server) -> tuple[float, float]:
     """The bytes and the seconds of all its transfers."""
-    with urllib.request.urlopen(f"{decoder}/metrics") as reply:
+    with urllib.request.urlopen(f"{decoder.url}/metrics") as reply:
         text = reply.read().decode()
     values = dict(re.findall(r"^rollick:kv_transfer_(\w+)\{.*\} (\S+)$", text, re.MULTILINE))
     return float(values["bytes_total"]), float(values["seconds_sum"])
 
 
-def transfer(prefiller: str, decoder: str, prompt: list[int]) -> tuple[int, float]:
+def transfer(prefiller: Server, decoder: Server, prompt: list[int]) -> tuple[int, float]:
     """Bytes and seconds. Only the first call prefills: later ones find the prompt cached."""
     body = {"token_ids": prompt, "sampling_params": {"max_tokens": 1}}
-    ticket = post(prefiller + GENERATE, body | {KV: {"do_remote_decode": True}})[KV]
-    post(f"{decoder}/reset_prefix_cache", {})
+    ticket = prefiller.post(GENERATE, body | {KV: {"do_remote_decode": True}})[KV]
+    decoder.post("/reset_prefix_cache", {})
     before = totals(decoder)
-    post(decoder + GENERATE, body | {KV: ticket})
+    decoder.post(GENERATE, body | {KV: ticket})
     after = totals(decoder)
     if after == before:
         raise RuntimeError("the decoder pulled nothing")

@@ -64,6 +64,6 @@ fn every_instruction_set_gives_the_bits_on_record() {
     for isa in Isa::all() {
         let digest = models.iter().fold(0, |so_far, (model, _)| digest(model, isa, so_far));
         println!("ran {}", isa.name());
-        assert_eq!((NUMERICS, digest), ("cpu-1", 0), "{}", isa.name());
+        assert_eq!((NUMERICS, digest), ("cpu-1", 13802052322669536417), "{}", isa.name());
     }
 }

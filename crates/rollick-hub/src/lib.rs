@@ -20,7 +20,10 @@ pub fn fetch(owner: &str, name: &str) -> Result<PathBuf, String> {
         "additional_chat_templates/*.jinja",
     ];
     let explain = |error| match error {
-        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+        HFError::RepoNotFound { .. }
+        | HFError::RevisionNotFound { .. }
+        | HFError::AuthRequired { .. }
+        | HFError::Forbidden { .. } => {
             format!("the Hub refused it ({error}); check the name, and set HF_TOKEN if it is gated")
         }
         error => format!("it cannot be downloaded: {error}"),

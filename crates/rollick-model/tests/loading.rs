@@ -110,3 +110,59 @@ fn the_fingerprint_follows_what_changes_the_logits() {
         |model: &mut TinyModel| model.tensors.get_mut("model.norm.weight").unwrap().1[0] += 0.1;
     assert_ne!(after(nudge), other_rope);
 }
+
+#[test]
+fn a_damaged_config_or_header_loads_or_is_refused_but_never_panics() {
+    let rope = json!({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128});
+    let (dir, model) = tiny(json!({
+        "model_type": "qwen2", "rope_scaling": rope, "rope_theta": 1e4, "rms_norm_eps": 1e-6,
+        "use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1,
+        "layer_types": ["full_attention", "sliding_attention"], "tie_word_embeddings": true,
+    }));
+    let odd = json!([
+        null,
+        true,
+        0,
+        1,
+        -1,
+        3,
+        0.5,
+        1e-320,
+        1e300,
+        1 << 20,
+        u64::MAX,
+        "",
+        "x",
+        [],
+        [null],
+        [1, 1],
+        {}
+    ]);
+    let keys = |object: &Value, parent| {
+        Vec::from_iter(object.as_object().unwrap().keys().map(|key| format!("{parent}/{key}")))
+    };
+    let places = [keys(&model.config, ""), keys(&rope, "/rope_scaling")].concat();
+    let (mut rng, mut loaded) = (fastrand::Rng::with_seed(0), 0);
+    for _ in 0..1500 {
+        let mut config = model.config.clone();
+        for _ in 0..rng.usize(1..4) {
+            if let Some(value) = config.pointer_mut(rng.choice(&places).unwrap()) {
+                *value = rng.choice(odd.as_array().unwrap()).unwrap().clone();
+            }
+        }
+        fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+        loaded += usize::from(fingerprint(dir.path()).is_ok());
+    }
+    assert!((30..1000).contains(&loaded), "{loaded}");
+
+    model.save(dir.path());
+    let path = dir.path().join("model.safetensors");
+    let (whole, expected) = (fs::read(&path).unwrap(), fingerprint(dir.path()).unwrap());
+    for _ in 0..500 {
+        let mut bytes = whole.clone();
+        bytes[rng.usize(..1000)] = rng.choice(*b"0189\",:[]{}\xff\0").unwrap();
+        bytes.truncate(if rng.bool() { whole.len() } else { rng.usize(..whole.len()) });
+        fs::write(&path, bytes).unwrap();
+        assert!(fingerprint(dir.path()).ok().is_none_or(|found| found == expected));
+    }
+}

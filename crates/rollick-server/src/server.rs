@@ -62,6 +62,10 @@ impl Server {
         Ok(Self { listener, kv_listener, runtime, config })
     }
 
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
     /// Serves until SIGTERM or Ctrl-C, then lets requests finish. A second signal aborts them.
     pub fn run(self, engine: Engine) -> io::Result<()> {
         let mut transport = None;

@@ -1,15 +1,49 @@
 //! Rollick samples completions from a language model for reinforcement learning: fast, from the
 //! exact distribution, and with the same bits whenever a sample is replayed.
 //!
-//! ```no_run
+//! ```
 //! use rollick::{EngineConfig, Request, SamplingParams};
 //!
 //! let engine = rollick::load("HuggingFaceTB/SmolLM2-135M-Instruct", &EngineConfig::default())?;
 //! let prompt = engine.tokenizer().expect("a tokenizer").encode("The sky is", true)?;
-//! let params = SamplingParams { n: 8, max_tokens: Some(32), ..Default::default() };
-//! let output = engine.generate(Request::new(prompt, params))?;
+//! let params = SamplingParams { n: 4, max_tokens: Some(8), ..Default::default() };
+//! let output = engine.generate(Request::new(prompt.clone(), params.clone()))?;
 //! for completion in &output.completions {
 //!     println!("{:?} {:?}", output.text(completion)?, completion.logprobs());
+//! }
+//!
+//! // A sample's own seed gives it again, alone.
+//! let last = &output.completions[3];
+//! let params = SamplingParams { n: 1, seed: Some(last.seed), ..params };
+//! assert_eq!(engine.generate(Request::new(prompt, params))?.completions[0], *last);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! [`Engine::submit`] queues a request without waiting, so that many run as one batch, and
+//! [`Engine::stream`] gives tokens as they are made. A training loop sends its new weights with
+//! [`Engine::update_weights`]:
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use rollick::{DType, EngineConfig, NamedTensor, Request, SamplingParams, WeightUpdate};
+//!
+//! let engine = rollick::load("HuggingFaceTB/SmolLM2-135M-Instruct", &EngineConfig::default())?;
+//! let request = Request::new(vec![1], SamplingParams { max_tokens: Some(2), ..Default::default() });
+//! let before = engine.submit(request.clone())?;
+//!
+//! let norm = NamedTensor {
+//!     name: "model.norm.weight".into(),
+//!     dtype: DType::F32,
+//!     shape: vec![576],
+//!     data: Arc::new(1f32.to_le_bytes().repeat(576)),
+//! };
+//! let version = Some("step-1".into());
+//! engine.update_weights(WeightUpdate { tensors: vec![norm], version, ..Default::default() })?.wait()?;
+//!
+//! let after = engine.submit(request)?;
+//! for (pending, version) in [(before, "default"), (after, "step-1")] {
+//!     assert_eq!(&*pending.wait()?.completions[0].weight_versions[0].version, version);
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```

@@ -1,6 +1,7 @@
 //! The `rollick` command. It is in the library so that the Python package can run it too.
 
 mod bench;
+mod completions;
 mod console;
 mod generate;
 mod lines;
@@ -36,7 +37,9 @@ enum Command {
     /// Measure throughput, as a share of this machine's limit
     Bench(bench::Args),
     /// Serve the model over HTTP
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Args),
 }
 
 /// Runs a command line, whose first word is the program, and returns the exit status.
@@ -47,7 +50,8 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Generate(args) => generate::run(*args),
         Command::Replay(args) => replay::run(args),
         Command::Bench(args) => bench::run(args),
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => serve::run(*args),
+        Command::Completions(args) => completions::run(args),
     };
     outcome.unwrap_or_else(|error| {
         // `eprintln!` would panic on a closed pipe.

@@ -3,7 +3,16 @@
 use crate::EngineConfig;
 use rollick_server::{Server, ServerConfig};
 
+const EXAMPLES: &str = "\
+Examples:
+  rollick serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
+  For a trainer that sends weights:
+    rollick serve MODEL --enable-rl-control --logprobs-mode scaled
+  As a prefiller or a decoder:
+    rollick serve MODEL --port 8100 --kv-port 0";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A model's folder, or its name on the Hugging Face Hub
     model: String,

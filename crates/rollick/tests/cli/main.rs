@@ -3,6 +3,8 @@
 mod bench;
 mod faults;
 mod flags;
+mod help;
+mod models;
 mod prompt;
 mod prompt_files;
 mod replay;

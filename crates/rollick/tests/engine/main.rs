@@ -7,6 +7,7 @@ mod graphs;
 mod handoff;
 mod lifecycle;
 mod ops;
+mod panic;
 mod plain;
 mod replay;
 mod sampling;

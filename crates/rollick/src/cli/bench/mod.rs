@@ -16,7 +16,13 @@ use serde::Serialize;
 use self::workload::{Costs, Shape, Workload};
 use crate::cli::console;
 
+const EXAMPLES: &str = "\
+Examples:
+  rollick bench HuggingFaceTB/SmolLM2-135M-Instruct --runs 3
+  rollick bench MODEL --workload grpo,single --json";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A model's folder, or its name on the Hugging Face Hub
     model: String,

@@ -31,9 +31,9 @@ def main() -> int:
     parser.add_argument(
         "--out",
         type=Path,
-        default=os.environ.get("OUT", "."),
+        default=".",
         metavar="DIR",
-        help="the report's folder (default: $OUT, or else the current one)",
+        help="the report's folder (default: the current one)",
     )
     args = parser.parse_args()
     if not (BUNDLE / "BUILD").exists():

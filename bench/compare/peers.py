@@ -73,13 +73,14 @@ def llama_cpp_server(cache: Cache, source: Path) -> Path:
     build = cache.root / "llama.cpp" / "build"
 
     def make() -> None:
+        shutil.rmtree(build, ignore_errors=True)
         tools = cache.programs("tools")
         env = {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
         cmake, jobs = tools / "cmake", str(len(os.sched_getaffinity(0)))
         cache.run("configure-llama_cpp", [cmake, source, "-B", build, *LLAMA_CPP_OPTIONS], env)
         cache.run("build-llama_cpp", [cmake, "--build", build, "-j", jobs, "-t", "llama-server"])
 
-    return once(build / "bin" / "llama-server", LLAMA_CPP_OPTIONS, make)
+    return once(build / "bin" / "llama-server", [LLAMA_CPP_VERSION, *LLAMA_CPP_OPTIONS], make)
 
 
 def llama_cpp(cache: Cache, model: Model) -> Installed:

@@ -72,14 +72,9 @@ class Engine:
         Without a tokenizer, prompts must be token ids and completions have no text.
         """
         with tempfile.TemporaryDirectory(prefix="rollick-") as folder:
-            _live_model.save_configs(model, folder)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
-                if not os.path.exists(f"{folder}/tokenizer.json"):
-                    raise ValueError("the tokenizer must be a fast one, with a tokenizer.json")
+            _live_model.save_configs(model, tokenizer, folder)
             engine = cls(folder, weights=model, **settings)
-        inner = _live_model.unwrap(model)
-        engine._name = inner.config.name_or_path or type(inner).__name__
+        engine._name = _live_model.name_of(model)
         return engine
 
     def close(self) -> None:

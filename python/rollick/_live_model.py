@@ -5,6 +5,7 @@ that they are in use.
 """
 
 import copy
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -40,8 +41,8 @@ def is_model(value: Any) -> bool:
     return _is(unwrap(value), "torch.nn", "Module")
 
 
-def save_configs(model: Any, folder: str) -> None:
-    """Writes the configs that go with `named_weights(model)`."""
+def save_configs(model: Any, tokenizer: Any, folder: str) -> None:
+    """Writes the files that go with `named_weights(model)`. The tokenizer may be None."""
     model = unwrap(model)
     if not hasattr(getattr(model, "config", None), "to_json_file"):
         raise TypeError(f"expected a transformers model, not {type(model).__name__}")
@@ -52,6 +53,15 @@ def save_configs(model: Any, folder: str) -> None:
     config.to_json_file(f"{folder}/config.json", use_diff=False)
     if generation := getattr(model, "generation_config", None):
         generation.to_json_file(f"{folder}/generation_config.json")
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+        if not os.path.exists(f"{folder}/tokenizer.json"):
+            raise ValueError("the tokenizer must be a fast one, with a tokenizer.json")
+
+
+def name_of(model: Any) -> str:
+    inner = unwrap(model)
+    return str(inner.config.name_or_path or type(inner).__name__)
 
 
 def unwrap(module: Any) -> Any:

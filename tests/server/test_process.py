@@ -13,10 +13,11 @@ from harness import BINARY, GENERATE, PATIENCE, events, wait_for
 def test_it_listens_on_loopback_and_names_a_port_in_use(server, folder):
     url = urlparse(server.url)
     assert url.hostname == "127.0.0.1"
-    command = [BINARY, "serve", folder, "--port", str(url.port)]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 2
-    assert f"cannot listen on 127.0.0.1:{url.port}" in run.stderr
+    for flags in (["--port"], ["--port", "0", "--kv-port"]):
+        command = [BINARY, "serve", folder, *flags, str(url.port)]
+        run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        [line] = run.stderr.splitlines()
+        assert run.returncode == 2 and f"127.0.0.1:{url.port}" in line and "in use" in line
 
 
 def refuses_connections(server):

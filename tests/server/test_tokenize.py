@@ -20,6 +20,11 @@ def test_prompts_and_conversations_become_ids(server, body, tokens):
     assert server.ok("/tokenize", body) == expected | {"token_strs": None}
 
 
+def test_a_templates_options_are_reported_as_ignored_beside_a_plain_prompt(server):
+    with server.send("/tokenize", {"prompt": "a", "add_generation_prompt": True}) as connection:
+        assert connection.getresponse().headers["rollick-ignored-fields"] == "add_generation_prompt"
+
+
 def test_tokens_are_spelled_as_in_the_vocabulary(server):
     reply = server.ok("/tokenize", {"prompt": " a", "return_token_strs": True})
     assert reply["token_strs"] == ["<s>", "Ġ", "a"]

@@ -77,6 +77,11 @@ def test_a_bad_update_is_refused_by_name_and_changes_nothing(server, trainee, tr
     before = trainee.ok("/weight_info")
     for folder, cause in causes.items():
         assert_refused(update(trainee, folder), 400, "weight_dir", cause)
+    wrapped = save_changed(trained, tmp_path / "wrapped", lambda w: w.update(module=w.pop(NORM)))
+    partial = {"weight_dir": str(wrapped), "partial": True}
+    assert_refused(trainee.call("/update_weights", partial), 400, "weight_dir", "module")
+    in_query = trainee.call("/update_weights?weight_version=a", {"weight_dir": str(trained)})
+    assert_refused(in_query, 400, None, "query")
     assert_refused(update(trainee, trained, ""), 400, "weight_version")
     assert_refused(trainee.call("/update_weights", {}), 400, "weight_dir", "missing")
     foreign = trainee.call("/update_weights", {"update_info": {"names": [NORM]}})

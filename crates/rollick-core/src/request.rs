@@ -27,7 +27,9 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Samples of one request.
     pub const MAX_N: u32 = 16_384;
+    /// Top logprobs at one position.
     pub const MAX_LOGPROBS: u32 = 1024;
     pub const MAX_STOP_TOKEN_IDS: usize = 1024;
     pub const MAX_STOP_STRINGS: usize = 64;
@@ -141,6 +143,7 @@ impl Request {
     }
 
     /// Checks every field. `default_seed` serves a request that has none.
+    #[doc(hidden)]
     pub fn validate(
         self,
         limits: &Limits,
@@ -179,6 +182,7 @@ impl SamplingParams {
     }
 
     /// Checks the parameters for a prompt of `prompt_len` tokens and puts them in normal form.
+    #[doc(hidden)]
     pub fn select(&self, limits: &Limits, prompt_len: usize) -> Result<Selection, RequestError> {
         self.check_numbers()?;
         self.check_stops()?;

@@ -448,3 +448,25 @@ fn a_crowded_decoder_keeps_what_it_imported_until_the_request_runs() {
     let stats = rig.drain();
     assert_eq!((stats.computed_tokens, stats.preemptions), (stats.generated_tokens, 0));
 }
+
+#[test]
+fn a_lone_sample_that_outgrows_its_room_takes_that_of_a_waiting_import() {
+    let mut rig = Rig::new(8, 64, Capacity { kv_blocks: 10, max_in_flight: 1, decode_steps: 1 });
+    let limits = Limits { vocab_size: VOCAB as usize, max_model_len: 160, eos_token_ids: vec![] };
+    let seeded = |seed| {
+        let params = SamplingParams { seed: Some(seed), ignore_eos: true, ..single(16, 70).params };
+        Request { params, ..single(16, 70) }
+    };
+    let is_long = |request: &Request| {
+        alone(&request.clone().validate(&limits, 0).unwrap(), 0).1 == Ok(FinishReason::Length)
+    };
+    rig.add((0..).map(seeded).find(is_long).unwrap());
+    (0..2).for_each(|_| rig.step());
+    let id = rig.add(Request { cache_salt: Some("other".into()), ..single(90, 1) });
+    rig.scheduler.import(id);
+    // The transfer ends only once the sample has grown, so the import's request finds no room.
+    (0..20).for_each(|_| rig.step());
+    rig.give_back(0, true);
+    let stats = rig.drain();
+    assert_eq!((stats.preemptions, stats.kv_blocks_held), (1, 0));
+}

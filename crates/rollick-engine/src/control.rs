@@ -94,6 +94,7 @@ pub struct Control {
 }
 
 impl Control {
+    /// Blocks until the operation has taken effect.
     pub fn wait(self) -> Result<(), EngineError> {
         self.done.recv().unwrap_or(Err(EngineError::Stopped))
     }
@@ -128,6 +129,7 @@ pub fn check_weight_version(label: &str) -> Result<(), RequestError> {
 }
 
 impl Engine {
+    /// A pause or a sleep shows here as soon as it is queued.
     pub fn status(&self) -> Status {
         self.board.lock().status.clone()
     }
@@ -148,8 +150,10 @@ impl Engine {
     }
 
     /// Reads a checkpoint's tensors for a [`WeightUpdate`]. Its config.json, if any, must agree.
-    pub fn read_weights(&self, dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
-        Model::read_update(&self.schema.config, dir)
+    ///
+    /// For a `complete` update, tensors outside the language model are left out with a warning.
+    pub fn read_weights(&self, dir: &Path, complete: bool) -> Result<Vec<NamedTensor>, ModelError> {
+        Model::read_update(&self.schema.config, dir, complete)
     }
 
     /// Stops serving until [`Engine::resume`]. It is done once no step runs.
@@ -160,6 +164,7 @@ impl Engine {
         self.operate(Operation::Pause { mode, clear_cache }, Arc::default())
     }
 
+    /// Ends a pause, and calls off one that still waits.
     pub fn resume(&self) -> Control {
         self.operate(Operation::Resume, Arc::default())
     }
@@ -169,6 +174,7 @@ impl Engine {
         self.operate(Operation::Sleep { level, mode }, Arc::default())
     }
 
+    /// Takes the memory back. If that fails, the engine sleeps on.
     pub fn wake_up(&self) -> Control {
         self.operate(Operation::Wake, Arc::default())
     }

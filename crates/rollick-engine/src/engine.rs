@@ -101,6 +101,7 @@ impl Engine {
         Ok(Self { info, tokenizer, schema, commands, arrivals, board, thread: Some(thread) })
     }
 
+    /// What was fixed when the engine started.
     pub fn info(&self) -> &EngineInfo {
         &self.info
     }

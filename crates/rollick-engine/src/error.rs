@@ -1,8 +1,9 @@
-//! Why a request has no output, or an operation did not happen.
+//! The engine's errors.
 
 use rollick_core::RequestError;
 use rollick_model::WeightError;
 
+/// Why a request has no output, or an operation did not happen.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum EngineError {

@@ -81,6 +81,13 @@ impl Holds {
         }
     }
 
+    pub fn revoke_exports(&mut self, scheduler: &mut Scheduler) {
+        let exports = self.entries.iter().filter(|(_, entry)| entry.import.is_none());
+        for id in Vec::from_iter(exports.map(|(&id, _)| id)) {
+            self.release(id, Outcome::Dropped, scheduler);
+        }
+    }
+
     pub fn revoke_all(&mut self, scheduler: &mut Scheduler) {
         for id in Vec::from_iter(self.entries.keys().copied()) {
             self.release(id, Outcome::Dropped, scheduler);

@@ -11,6 +11,7 @@ pub trait Observer: Send + Sync {
     fn first_token(&self, wait: Duration);
     /// The time since the sample's previous token.
     fn next_token(&self, gap: Duration);
+    /// Once for each sample, however it ended.
     fn finish(&self, report: &SampleReport);
 }
 

@@ -7,6 +7,7 @@ use rollick_core::{Finish, FinishReason, StopReason, Token};
 use crate::transcript::Decoding;
 use crate::{EngineError, HeldKv};
 
+/// The samples of one prompt.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RequestOutput {
@@ -54,6 +55,7 @@ impl Completion {
         self.tokens.iter().map(|token| token.id).collect()
     }
 
+    /// One for each token, in the request's `logprobs_mode`.
     pub fn logprobs(&self) -> Vec<f32> {
         self.tokens.iter().map(|token| token.logprob).collect()
     }
@@ -82,6 +84,7 @@ pub enum Event {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Delta {
+    /// Which of the request's samples.
     pub index: usize,
     pub seed: u64,
     pub tokens: Vec<Token>,

@@ -33,6 +33,7 @@ pub struct Pending {
 }
 
 impl Pending {
+    /// Blocks until every sample has ended.
     pub fn wait(self) -> Result<RequestOutput, EngineError> {
         self.events.recv().unwrap_or(Err(EngineError::Stopped)).map(whole)
     }
@@ -52,6 +53,7 @@ impl Pending {
         self.handle.abort();
     }
 
+    /// Lets another thread abort the request while this one waits.
     pub fn abort_handle(&self) -> AbortHandle {
         self.handle.clone()
     }
@@ -108,6 +110,7 @@ impl Streaming {
         Ok(event)
     }
 
+    /// Lets another thread abort the request while this one waits.
     pub fn abort_handle(&self) -> AbortHandle {
         self.pending.abort_handle()
     }

@@ -51,7 +51,7 @@ impl Decoding {
         for token in &tokens[..tokens.len().saturating_sub(hidden)] {
             text.push(token.id)?;
         }
-        Ok(if finish.is_some() { text.finish()? } else { stream.insert(text).take() })
+        Ok(if finish.is_some() { text.finish() } else { stream.insert(text).take() })
     }
 }
 

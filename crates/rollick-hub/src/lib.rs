@@ -3,12 +3,16 @@
 //! It is a crate of its own because the Hub's client takes minutes to build.
 
 use std::path::PathBuf;
+use std::sync::Once;
 
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
 
 /// The folder of the model in the cache that Python uses, or why there is none.
 pub fn fetch(owner: &str, name: &str) -> Result<PathBuf, String> {
-    const FILES: [&str; 9] = [
+    const FILES: [&str; 10] = [
+        // So that an adapter is refused as one.
+        "adapter_config.json",
         "config.json",
         "generation_config.json",
         "model*.safetensors",
@@ -35,6 +39,7 @@ pub fn fetch(owner: &str, name: &str) -> Result<PathBuf, String> {
             .snapshot_download()
             .allow_patterns(files)
             .local_files_only(local_files_only)
+            .progress(Notice(format!("{owner}/{name}"), Once::new()))
             .send()
     };
     let offline = std::env::var("HF_HUB_OFFLINE")
@@ -43,7 +48,7 @@ pub fn fetch(owner: &str, name: &str) -> Result<PathBuf, String> {
         return snapshot(true).map_err(|_| "HF_HUB_OFFLINE is set and it is not cached".into());
     }
     match snapshot(false) {
-        Err(error @ HFError::Request { .. }) => {
+        Err(error) if is_outage(&error) => {
             let dir = snapshot(true).map_err(|_| explain(error))?;
             tracing::warn!(
                 "the Hub cannot be reached, so the cached copy of {owner}/{name} is used"
@@ -51,5 +56,26 @@ pub fn fetch(owner: &str, name: &str) -> Result<PathBuf, String> {
             Ok(dir)
         }
         result => result.map_err(explain),
+    }
+}
+
+fn is_outage(error: &HFError) -> bool {
+    match error {
+        HFError::Http { context } => context.status.is_server_error(),
+        error => matches!(error, HFError::Request { .. } | HFError::RateLimited { .. }),
+    }
+}
+
+/// Says why the first start takes long.
+struct Notice(String, Once);
+
+impl ProgressHandler for Notice {
+    fn on_progress(&self, event: &ProgressEvent) {
+        if let ProgressEvent::Download(DownloadEvent::Start { total_bytes: bytes @ 1.., .. }) =
+            event
+        {
+            let (Self(model, once), megabytes) = (self, bytes.div_ceil(1_000_000));
+            once.call_once(|| tracing::info!("downloading {model} ({megabytes} MB)"));
+        }
     }
 }

@@ -33,28 +33,32 @@ impl AsRef<[u8]> for Slice {
 /// Maps the files, for a model that is loaded at once.
 pub(crate) fn map(dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
     // SAFETY: a map is sound while nobody rewrites the file. It is held only during loading.
-    tensors(dir, |path| Ok(Arc::new(unsafe { Mmap::map(&File::open(path)?) }?)))
+    tensors(dir, true, |path| Ok(Arc::new(unsafe { Mmap::map(&File::open(path)?) }?)))
 }
 
 /// Copies the files into memory: a trainer may write them again before an update's turn comes.
-pub(crate) fn read(dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
-    tensors(dir, |path| Ok(Arc::new(std::fs::read(path)?)))
+pub(crate) fn read(dir: &Path, complete: bool) -> Result<Vec<NamedTensor>, ModelError> {
+    tensors(dir, complete, |path| Ok(Arc::new(std::fs::read(path)?)))
 }
 
+/// A `complete` checkpoint may have other tensors too, such as a value head. In a partial one, they
+/// could be misnamed ones of the model, so they are left for the check to refuse.
 fn tensors(
     dir: &Path,
+    complete: bool,
     open: impl Fn(&Path) -> io::Result<Bytes>,
 ) -> Result<Vec<NamedTensor>, ModelError> {
     let mut tensors = Vec::new();
     for name in shard_names(dir)? {
         let path = dir.join(name);
         let shard = open(&path).map_err(|error| ModelError::new(&path, error))?;
-        add_shard(&shard, &mut tensors).map_err(|problem| ModelError::new(&path, problem))?;
+        add_shard(&shard, complete, &mut tensors)
+            .map_err(|problem| ModelError::new(&path, problem))?;
     }
     Ok(tensors)
 }
 
-fn add_shard(shard: &Bytes, tensors: &mut Vec<NamedTensor>) -> Result<(), String> {
+fn add_shard(shard: &Bytes, complete: bool, tensors: &mut Vec<NamedTensor>) -> Result<(), String> {
     let bytes = (**shard).as_ref();
     if bytes.starts_with(b"version https://git-lfs") {
         return Err("this is a Git LFS pointer, not the weights; run `git lfs pull`".into());
@@ -67,7 +71,7 @@ fn add_shard(shard: &Bytes, tensors: &mut Vec<NamedTensor>) -> Result<(), String
     })?;
     let start = size_of::<u64>() + header_len;
     for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
-        if !name.starts_with("model.") && !name.starts_with("lm_head") {
+        if complete && !name.starts_with("model.") && !name.starts_with("lm_head") {
             tracing::warn!("tensor {name:?} is not part of the language model, and is not loaded");
             continue;
         }

@@ -28,7 +28,11 @@ impl Model {
     }
 
     /// The tensors of another checkpoint of a model with this config, copied into memory.
-    pub fn read_update(config: &ModelConfig, dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
+    pub fn read_update(
+        config: &ModelConfig,
+        dir: &Path,
+        complete: bool,
+    ) -> Result<Vec<NamedTensor>, ModelError> {
         if !dir.is_dir() {
             return Err(ModelError::new(dir, "there is no such folder"));
         }
@@ -46,6 +50,6 @@ impl Model {
                 return Err(ModelError::new(dir, problem));
             }
         }
-        checkpoint::read(dir)
+        checkpoint::read(dir, complete)
     }
 }

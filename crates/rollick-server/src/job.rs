@@ -17,8 +17,9 @@ use tokio::task::spawn_blocking;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::queue::Place;
+use crate::wire::body::Body;
 use crate::wire::common::{Envelope, Identity, StreamOptions, Usage};
-use crate::wire::fields::{Body, Fields};
+use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::Split;
 
 /// All of a choice, or in a stream what it has gained.

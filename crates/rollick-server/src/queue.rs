@@ -103,3 +103,19 @@ impl Drop for Place {
         state.jobs.remove(&self.key);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_prompts_of_unanswered_requests_are_limited() {
+        let queue = Arc::new(Queue::new(8));
+        // Zeroed pages take no memory until they are written.
+        let enter = |tokens| queue.enter("", &[Request::new(vec![0; tokens], Default::default())]);
+        let full = enter(MAX_PROMPT_TOKENS).ok();
+        assert!(full.is_some() && enter(1).is_err());
+        drop(full);
+        assert!(enter(1).is_ok());
+    }
+}

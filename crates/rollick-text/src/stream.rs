@@ -78,11 +78,11 @@ impl TextStream {
     }
 
     /// All the text not yet taken, cut at the stop match if there was one.
-    pub fn finish(mut self) -> Result<String, TextError> {
+    pub fn finish(mut self) -> String {
         if self.stopped_by.is_none() {
             self.decoder.finish(&mut self.text);
         }
-        Ok(self.text)
+        self.text
     }
 
     /// The match's start, its end and the stop string's index.

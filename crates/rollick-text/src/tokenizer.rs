@@ -92,10 +92,6 @@ impl Tokenizer {
         self.encode(&self.render_chat(messages, options)?, false)
     }
 
-    pub fn has_chat_template(&self) -> bool {
-        self.chat.has_template()
-    }
-
     /// How the chat template writes tool calls, if in a way that can be read back.
     pub fn tool_format(&self) -> Option<ToolFormat> {
         self.chat.tool_format

@@ -192,7 +192,8 @@ impl Scheduler {
             return None;
         }
         let mut draft = Draft::default();
-        if self.continue_running(&mut draft) {
+        // A last sample that preempted itself may fit once waiting imports give way.
+        if self.continue_running(&mut draft) || self.running.is_empty() {
             self.admit_waiting(&mut draft, sink);
         }
         if draft.plan.chunks.is_empty() {

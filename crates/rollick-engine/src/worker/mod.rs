@@ -59,8 +59,9 @@ pub(crate) struct Worker {
     /// Of the tensors that the executor has.
     digests: Digests,
     operations: Operations,
-    /// Requests that came during a pause, or after an operation that has yet to run.
-    held: BTreeMap<RequestId, Arc<ValidRequest>>,
+    /// Requests that came during a pause, or after an operation that has yet to run. Each has the
+    /// number of the last operation before it.
+    held: BTreeMap<RequestId, (u64, Arc<ValidRequest>)>,
     held_samples: usize,
     board: SharedBoard,
 }
@@ -95,10 +96,11 @@ impl Worker {
                 self.take(command);
             }
             self.operate()?;
-            while !self.frozen()
-                && let Some(plan) = self.scheduler.schedule(&mut self.results)
-            {
-                self.executor.submit(&plan)?;
+            self.plan()?;
+            if !self.scheduler.awaits_output() && self.operations.will_drop_kv() {
+                // The requests that it waits for lack the blocks that it would take from transfers.
+                self.results.holds.revoke_exports(&mut self.scheduler);
+                self.plan()?;
             }
             busy = self.scheduler.awaits_output();
             if busy {
@@ -106,6 +108,15 @@ impl Worker {
             }
             self.deliver();
         }
+    }
+
+    fn plan(&mut self) -> Result<(), ExecutorError> {
+        while !self.frozen()
+            && let Some(plan) = self.scheduler.schedule(&mut self.results)
+        {
+            self.executor.submit(&plan)?;
+        }
+        Ok(())
     }
 
     fn take(&mut self, command: Command) {
@@ -134,7 +145,7 @@ impl Worker {
         self.results.open(id, open);
         if self.operations.holds_requests() {
             self.held_samples += request.n as usize;
-            self.held.insert(id, request);
+            self.held.insert(id, (self.operations.accepted, request));
         } else {
             self.start(id, &request);
         }
@@ -151,8 +162,18 @@ impl Worker {
         }
     }
 
+    /// Starts the held requests that came before that operation. False if there are none.
+    fn start_held(&mut self, operation: u64) -> bool {
+        let due: Vec<_> = self.held.extract_if(.., |_, (after, _)| *after < operation).collect();
+        for (id, (_, request)) in &due {
+            self.held_samples -= request.n as usize;
+            self.start(*id, request);
+        }
+        !due.is_empty()
+    }
+
     fn abort(&mut self, id: RequestId) {
-        if let Some(request) = self.held.remove(&id) {
+        if let Some((_, request)) = self.held.remove(&id) {
             self.held_samples -= request.n as usize;
             self.scheduler.add(id, &request);
         }

@@ -32,9 +32,17 @@ pub(crate) enum Operation {
     Wake,
 }
 
+struct Queued {
+    number: u64,
+    operation: Operation,
+    done: Done,
+}
+
 #[derive(Default)]
 pub(super) struct Operations {
-    queue: VecDeque<(Operation, Done)>,
+    /// The number of the last one that was queued.
+    pub accepted: u64,
+    queue: VecDeque<Queued>,
     pause: Option<PauseMode>,
     sleep: Option<PauseMode>,
     /// The executor has freed its memory.
@@ -48,15 +56,21 @@ impl Operations {
         !self.queue.is_empty() || self.pause.is_some() || self.sleep.is_some()
     }
 
+    pub fn will_drop_kv(&self) -> bool {
+        self.queue.iter().any(|queued| {
+            matches!(queued.operation, Operation::Update { .. } | Operation::Sleep { .. })
+        })
+    }
+
     pub fn forget_withdrawn(&mut self) {
-        self.queue.retain(|(operation, _)| match operation {
+        self.queue.retain(|queued| match &queued.operation {
             Operation::Update { weights, .. } => weights.lock().is_ok_and(|slot| slot.is_some()),
             _ => true,
         });
     }
 
     fn call_off_pauses(&mut self, chosen: impl Fn(PauseMode) -> bool) {
-        self.queue.retain(|(operation, done)| {
+        self.queue.retain(|Queued { operation, done, .. }| {
             let off = matches!(operation, &Operation::Pause { mode, .. } if chosen(mode));
             _ = off.then(|| done.send(Err(EngineError::CalledOff)));
             !off
@@ -102,7 +116,8 @@ impl Worker {
         if matches!(operation, Operation::Wake) && operations.sleep.is_none() {
             return self.answer(&done, Ok(()));
         }
-        operations.queue.push_back((operation, done));
+        operations.accepted += 1;
+        operations.queue.push_back(Queued { number: operations.accepted, operation, done });
         if mode == Some(PauseMode::Abort) {
             self.results.open_requests().into_iter().for_each(|id| self.abort(id));
         }
@@ -113,7 +128,9 @@ impl Worker {
     pub(super) fn operate(&mut self) -> Result<(), ExecutorError> {
         while !self.scheduler.awaits_output()
             && (self.frozen() || self.scheduler.is_idle())
-            && let Some((operation, done)) = self.operations.queue.pop_front()
+            && let Some(&Queued { number, .. }) = self.operations.queue.front()
+            && (self.frozen() || !self.start_held(number))
+            && let Some(Queued { operation, done, .. }) = self.operations.queue.pop_front()
         {
             let mut outcome = Ok(());
             match operation {
@@ -130,10 +147,7 @@ impl Worker {
             self.answer(&done, outcome);
         }
         if !self.operations.holds_requests() {
-            self.held_samples = 0;
-            while let Some((id, request)) = self.held.pop_first() {
-                self.start(id, &request);
-            }
+            self.start_held(u64::MAX);
         }
         Ok(())
     }
@@ -164,8 +178,8 @@ impl Worker {
             self.executor.wake().map_err(|error| EngineError::Wake(error.to_string()))?;
         }
         // A sleep that came after this call already holds.
-        let next = self.operations.queue.iter().find_map(|(operation, _)| match operation {
-            &Operation::Sleep { mode, .. } => Some(mode),
+        let next = self.operations.queue.iter().find_map(|queued| match queued.operation {
+            Operation::Sleep { mode, .. } => Some(mode),
             _ => None,
         });
         (self.operations.sleep, self.operations.offloaded) = (next, false);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Request, State};
+use axum::extract::{RawQuery, Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
@@ -16,7 +16,8 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::wire::fields::{Body, Fields};
+use crate::wire::body::Body;
+use crate::wire::fields::Fields;
 use crate::wire::options::Options;
 
 type Reply = Result<(HeaderMap, Json<Value>), ApiError>;
@@ -111,7 +112,15 @@ struct ForeignUpdate {
     (status = 200, description = "As for /weight_info", body = Object),
     (status = "default", description = "A refusal", body = ApiError),
 ))]
-pub(super) async fn update_weights(State(app): State<Arc<App>>, body: Body) -> Reply {
+pub(super) async fn update_weights(
+    State(app): State<Arc<App>>,
+    RawQuery(query): RawQuery,
+    body: Body,
+) -> Reply {
+    if query.is_some_and(|query| !query.is_empty()) {
+        let message = "this route takes no query; put its options in the JSON body";
+        return Err(ApiError::new(StatusCode::BAD_REQUEST, None, message));
+    }
     let read = |_: &App, fields: &mut Fields| match fields.take::<ForeignUpdate>()?.update_info {
         Some(_) => Err(ApiError::bad_request("update_info", "is not supported; send weight_dir")),
         None => fields.take(),
@@ -127,9 +136,12 @@ async fn update(app: Arc<App>, request: UpdateRequest) -> Result<Json<Value>, Ap
     let queue = move || {
         let refuse =
             |cause: String| ApiError::new(StatusCode::BAD_REQUEST, Some("weight_dir"), cause);
-        let tensors =
-            owner.engine.read_weights(&weight_dir).map_err(|error| refuse(error.to_string()))?;
-        let update = WeightUpdate { tensors, version, complete: partial != Some(true) };
+        let complete = partial != Some(true);
+        let tensors = owner
+            .engine
+            .read_weights(&weight_dir, complete)
+            .map_err(|error| refuse(error.to_string()))?;
+        let update = WeightUpdate { tensors, version, complete };
         owner.engine.update_weights(update).map_err(|error| match error {
             EngineError::Weights(error) => refuse(error.to_string()),
             error => ApiError::renamed(error, &[("the update", "weight_dir")]),

@@ -21,7 +21,7 @@ use utoipa::OpenApi;
 pub(crate) use self::control::Controls;
 use crate::app::App;
 use crate::error::ApiError;
-use crate::wire::fields::MAX_READ_BYTES;
+use crate::wire::body::MAX_READ_BYTES;
 
 #[derive(OpenApi)]
 #[openapi(

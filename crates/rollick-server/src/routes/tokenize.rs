@@ -11,8 +11,9 @@ use utoipa::ToSchema;
 
 use crate::app::App;
 use crate::error::ApiError;
+use crate::wire::body::Body;
 use crate::wire::conversation::Conversation;
-use crate::wire::fields::{Body, Fields};
+use crate::wire::fields::Fields;
 
 #[derive(ToSchema)]
 struct TokenizeRequest {
@@ -55,9 +56,7 @@ pub(super) async fn tokenize(
         let TokenizeFields { model, prompt, messages, return_token_strs } = own;
         app.check_model(model.as_deref())?;
         let tokens = match (prompt, messages) {
-            (Some(prompt), None) => {
-                app.encode("prompt", &prompt, conversation.add_special_tokens != Some(false))?
-            }
+            (Some(prompt), None) => conversation.encode_plain(app, &prompt, fields)?,
             (None, Some(messages)) => conversation.encode(app, &messages, fields)?,
             _ => {
                 return Err(ApiError::bad_request(

@@ -70,6 +70,10 @@ impl Envelope {
     pub fn take(app: &App, fields: &mut Fields) -> Result<Self, ApiError> {
         let envelope: Self = fields.take()?;
         app.check_model(envelope.model.as_deref())?;
+        let options = envelope.stream_options.unwrap_or_default();
+        if options.continuous_usage_stats == Some(true) && !options.continuous() {
+            fields.ignore("stream_options.continuous_usage_stats".into());
+        }
         Ok(envelope)
     }
 

@@ -20,10 +20,30 @@ pub(crate) struct Conversation {
     /// Default: true.
     add_generation_prompt: Option<bool>,
     /// Default: false for messages, whose template writes its own, and true for a plain prompt.
-    pub add_special_tokens: Option<bool>,
+    add_special_tokens: Option<bool>,
 }
 
 impl Conversation {
+    /// Encodes a prompt that goes through no template.
+    pub fn encode_plain(
+        self,
+        app: &App,
+        prompt: &str,
+        fields: &mut Fields,
+    ) -> Result<Vec<u32>, ApiError> {
+        let Self { tools, chat_template_kwargs, add_generation_prompt, add_special_tokens } = self;
+        for (name, given) in [
+            ("tools", tools.is_some()),
+            ("chat_template_kwargs", chat_template_kwargs.is_some()),
+            ("add_generation_prompt", add_generation_prompt.is_some()),
+        ] {
+            if given {
+                fields.ignore(name.into());
+            }
+        }
+        app.encode("prompt", prompt, add_special_tokens != Some(false))
+    }
+
     pub fn encode(
         self,
         app: &App,

@@ -1,32 +1,19 @@
 //! Reads a JSON body field by field, so that every field is either used or accounted for.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use axum::body::Bytes;
-use axum::extract::{FromRequest, Request};
-use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde::de::value::MapDeserializer;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::app::App;
 use crate::error::ApiError;
 
-/// Room for a prompt of several million token ids.
-const MAX_BODY_BYTES: usize = 32 << 20;
-/// A body up to this size is read to its end before it is refused: a client that is cut off while it
-/// sends would never see the answer.
-pub(crate) const MAX_READ_BYTES: usize = 2 * MAX_BODY_BYTES;
 /// A parsed JSON value takes dozens of bytes, so fields that are trees are limited by their commas
 /// and brackets. No context holds that many.
 const MAX_TREE_MARKS: usize = 1 << 20;
 const TREES: [&str; 5] = ["messages", "tools", "chat_template_kwargs", "tool_choice", "stop"];
-/// How many ignored fields a reply names.
-const MAX_NAMED: usize = 16;
-const IGNORED_FIELDS: HeaderName = HeaderName::from_static("rollick-ignored-fields");
 
 /// What vLLM or OpenAI would act on and Rollick cannot, or not in this place, each with a value that asks for nothing.
 /// Null, false and empty ask for nothing too.
@@ -108,7 +95,7 @@ impl<'a> Fields<'a> {
         serde_json::from_str(json).ok().map(Self::new)
     }
 
-    fn new(left: BTreeMap<String, &'a RawValue>) -> Result<Self, ApiError> {
+    pub(super) fn new(left: BTreeMap<String, &'a RawValue>) -> Result<Self, ApiError> {
         for (name, json) in TREES.iter().filter_map(|&name| Some((name, left.get(name)?.get()))) {
             if json.bytes().filter(|byte| b",[{".contains(byte)).count() > MAX_TREE_MARKS {
                 return Err(ApiError::bad_request(
@@ -177,7 +164,7 @@ impl<'a> Fields<'a> {
 
     /// Refuses what would have changed the result. Unknown fields are let through, as vLLM does,
     /// but returned by name.
-    fn finish(mut self) -> Result<Vec<String>, ApiError> {
+    pub(super) fn finish(mut self) -> Result<Vec<String>, ApiError> {
         for (name, value) in self.left {
             match UNSUPPORTED.iter().find(|(known, _)| *known == name) {
                 Some((_, neutral)) if asks_for_nothing(value, neutral) => {}
@@ -198,74 +185,4 @@ fn asks_for_nothing(value: &RawValue, neutral: &str) -> bool {
     let same =
         |other: Value| value == other || (value.is_number() && value.as_f64() == other.as_f64());
     ["null", "false", "[]", "{}", "\"\"", neutral].into_iter().filter_map(parse).any(same)
-}
-
-/// A JSON body, not yet parsed.
-pub(crate) struct Body {
-    pub headers: HeaderMap,
-    pub bytes: Bytes,
-}
-
-impl<S: Send + Sync> FromRequest<S> for Body {
-    type Rejection = ApiError;
-
-    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        let headers = request.headers().clone();
-        let header =
-            |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        // This also keeps a web page from posting to a server on loopback.
-        if !header(CONTENT_TYPE).to_ascii_lowercase().starts_with("application/json") {
-            return Err(ApiError::new(
-                StatusCode::BAD_REQUEST,
-                None,
-                "Content-Type must be application/json",
-            ));
-        }
-        let too_large = || {
-            let message = format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, None, message)
-        };
-        if header(CONTENT_LENGTH).parse().is_ok_and(|length: u64| length > MAX_READ_BYTES as u64) {
-            return Err(too_large());
-        }
-        match Bytes::from_request(request, state).await {
-            Ok(bytes) if bytes.len() <= MAX_BODY_BYTES => Ok(Self { headers, bytes }),
-            Err(rejection) if rejection.status() != StatusCode::PAYLOAD_TOO_LARGE => {
-                Err(ApiError::new(StatusCode::BAD_REQUEST, None, rejection.body_text()))
-            }
-            _ => Err(too_large()),
-        }
-    }
-}
-
-impl Body {
-    /// Runs `read` where it holds up no connection, since it may tokenize. Also returns the reply's
-    /// header that names any ignored fields.
-    pub async fn parse<T: Send + 'static>(
-        self,
-        app: Arc<App>,
-        read: impl FnOnce(&App, &mut Fields) -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<(HeaderMap, T), ApiError> {
-        let parse = move || {
-            let object = serde_json::from_slice(&self.bytes).map_err(|error| {
-                ApiError::new(
-                    StatusCode::BAD_REQUEST,
-                    None,
-                    format!("the body is not a JSON object: {error}"),
-                )
-            })?;
-            let mut fields = Fields::new(object)?;
-            let value = read(&app, &mut fields)?;
-            let plain =
-                |c: char| if c.is_ascii_alphanumeric() || "_.-".contains(c) { c } else { '?' };
-            let ignored = fields.finish()?.into_iter().take(MAX_NAMED);
-            let ignored: Vec<String> =
-                ignored.map(|name| name.chars().take(80).map(plain).collect()).collect();
-            ignored.iter().for_each(|name| app.warn_ignored(name));
-            let names =
-                HeaderValue::try_from(ignored.join(", ")).ok().filter(|names| !names.is_empty());
-            Ok((names.map(|names| (IGNORED_FIELDS, names)).into_iter().collect(), value))
-        };
-        tokio::task::spawn_blocking(parse).await?
-    }
 }

@@ -1,5 +1,6 @@
 //! The parts of requests and replies that several routes have.
 
+pub(crate) mod body;
 pub(crate) mod common;
 pub(crate) mod conversation;
 pub(crate) mod fields;

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::wire::fields::Body;
+use crate::wire::body::Body;
 
 const MAX_BYTES: usize = 64 << 10;
 

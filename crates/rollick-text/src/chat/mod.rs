@@ -17,6 +17,7 @@ use crate::{TextError, ToolFormat};
 /// Variables that have an argument of their own.
 const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
+/// What a chat template gets beside the messages.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ChatOptions {
     pub add_generation_prompt: bool,
@@ -48,10 +49,6 @@ impl Chat {
         // transformers always defines `documents`, and templates compare it with none.
         let defaults = tokens.chain([("documents".into(), ().into())]).collect();
         Self { templates: templates.collect(), defaults, tool_format }
-    }
-
-    pub fn has_template(&self) -> bool {
-        !self.templates.is_empty()
     }
 
     pub fn render(&self, messages: &[Value], options: &ChatOptions) -> Result<String, TextError> {

@@ -79,13 +79,12 @@ fn the_template_file_wins_over_the_config() {
 #[test]
 fn a_missing_or_broken_template_fails_only_chat() {
     let rag = json!({"chat_template": [{"name": "rag", "template": ""}]});
-    for (files, has_template, words) in [
-        (vec![], false, "no chat template"),
-        (vec![(CONFIG, rag)], true, "(rag) is named `default`"),
-        (vec![("chat_template.jinja", json!("{% if %}"))], true, "jinja failed: syntax error"),
+    for (files, words) in [
+        (vec![], "no chat template"),
+        (vec![(CONFIG, rag)], "(rag) is named `default`"),
+        (vec![("chat_template.jinja", json!("{% if %}"))], "jinja failed: syntax error"),
     ] {
         let tokenizer = load(byte_level(), &files);
-        assert_eq!(tokenizer.has_chat_template(), has_template);
         assert_eq!(tokenizer.encode("x", false).unwrap(), ids("x"));
         assert_fails(tokenizer.render_chat(&[json!({"role": "user"})], &Default::default()), words);
     }

@@ -28,7 +28,7 @@ fn run(mut stream: TextStream, ids: &[u32]) -> (String, Option<(String, usize)>)
         stop = stop.or(stream.push(id).unwrap().map(|stop| (stop.to_owned(), count)));
         text += &stream.take();
     }
-    (text + &stream.finish().unwrap(), stop)
+    (text + &stream.finish(), stop)
 }
 
 fn stopped(text: &str, stop: &str, count: usize) -> (String, Option<(String, usize)>) {

@@ -70,9 +70,13 @@ mod hub {
 
     /// Asks for a model from a hub of our own that answers with `head`, or with none hangs up.
     fn fetch(head: Option<&'static str>) -> Ran {
-        let (workspace, listener) = (Workspace::new(), TcpListener::bind("127.0.0.1:0").unwrap());
-        let mut command = workspace.command("generate owner/name --prompt hi");
-        command.env_clear().env("HF_HOME", workspace.path("cache"));
+        fetch_in(&Workspace::new(), head, "0")
+    }
+
+    fn fetch_in(workspace: &Workspace, head: Option<&'static str>, offline: &str) -> Ran {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut command = workspace.command("generate owner/name --prompt hi --max-tokens 1");
+        command.env_clear().env("HF_HOME", workspace.path("cache")).env("HF_HUB_OFFLINE", offline);
         command.env("HF_ENDPOINT", format!("http://{}", listener.local_addr().unwrap()));
         std::thread::spawn(move || {
             for (mut stream, head) in listener.incoming().flatten().filter_map(|s| Some((s, head?)))
@@ -96,6 +100,22 @@ mod hub {
         ] {
             assert_one_line(fetch(Some(head)), "check the name, and set HF_TOKEN if it is gated");
         }
+    }
+
+    #[test]
+    fn offline_or_in_an_outage_the_cached_copy_is_used() {
+        let (workspace, commit) = (Workspace::new(), "a".repeat(40));
+        assert_one_line(fetch_in(&workspace, None, "1"), "HF_HUB_OFFLINE is set");
+        let cached = workspace.path("cache/hub/models--owner--name");
+        for part in ["refs", "snapshots"] {
+            fs::create_dir_all(cached.join(part)).unwrap();
+        }
+        fs::write(cached.join("refs/main"), &commit).unwrap();
+        fs::rename(workspace.path("model"), cached.join("snapshots").join(commit)).unwrap();
+        for head in [None, Some("503 Service Unavailable"), Some("429 Too Many Requests")] {
+            assert!(fetch_in(&workspace, head, "0").succeeds().stderr.contains("the cached copy"));
+        }
+        assert!(!fetch_in(&workspace, None, "1").succeeds().stderr.contains("the cached copy"));
     }
 
     #[test]

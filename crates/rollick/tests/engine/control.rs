@@ -71,6 +71,23 @@ fn without_a_pause_earlier_requests_get_the_old_weights_and_later_ones_the_new()
 }
 
 #[test]
+fn a_request_between_two_calls_runs_after_the_first_and_before_the_second() {
+    let (old, new) = pair();
+    let engine = old.engine();
+    let update = |folder: &Folder, name| engine.update_weights(folder.update(&engine, name));
+    let (_first, (_updates, between, pause)) = in_mid_sample(&engine, || {
+        let (one, after_one) = (update(&new, "one"), engine.submit(long()).unwrap());
+        let (two, after_two) = (update(&old, "two"), engine.submit(long()).unwrap());
+        ([one, two], [after_one, after_two], engine.pause(PauseMode::Wait, true))
+    });
+    pause.wait().unwrap();
+    for (pending, version) in between.into_iter().zip(["one", "two"]) {
+        let output = pending.wait_timeout(Duration::ZERO).expect("it has ended").unwrap();
+        assert_eq!(spans(&output.completions[0]), [(version, 0, LENGTH)]);
+    }
+}
+
+#[test]
 fn an_update_that_is_withdrawn_changes_nothing_and_lets_go_of_its_tensors() {
     let (old, new) = pair();
     let engine = old.engine();

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use futures_executor::block_on;
-use rollick::{Engine, EngineError, PauseMode, Pending, Request, SleepLevel};
+use rollick::{Engine, EngineConfig, EngineError, PauseMode, Pending, Request, SleepLevel};
 use rollick_engine::{Handoff, HeldKv, KvError, KvImport};
 use rollick_model::DType;
 use serde_json::json;
 
-use crate::support::{Folder, probe, settled, tokens};
+use crate::support::{Folder, config, probe, settled, size, tokens};
 
 fn tiny() -> Folder {
     Folder::random(DType::Bf16, json!({}))
@@ -126,4 +126,16 @@ fn an_abort_an_update_a_sleep_and_the_engines_end_each_take_the_blocks_back() {
     read(&kv, 0, 0).unwrap();
     drop(engine);
     assert!(kv.is_revoked());
+}
+
+#[test]
+fn an_update_does_not_wait_for_the_exports_that_it_will_drop() {
+    let folder = tiny();
+    let config = EngineConfig { kv_cache_tokens: size(64), ..config() };
+    let engine = folder.load(&config);
+    let kv = export(&engine, probe());
+    let crowded_out = engine.submit(Request { token_ids: vec![9; 40], ..probe() }).unwrap();
+    engine.update_weights(folder.update(&engine, "next")).unwrap().wait().unwrap();
+    assert!(kv.is_revoked());
+    assert_eq!(&*crowded_out.wait().unwrap().completions[0].weight_versions[0].version, "default");
 }

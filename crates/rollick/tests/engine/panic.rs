@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
@@ -25,13 +25,26 @@ impl Observer for Bomb {
     fn finish(&self, _: &SampleReport) {}
 }
 
-fn status_of(address: SocketAddr, request: &str, body: &str) -> String {
+/// Bytes that hold up the engine's thread when it reads them, until they end it.
+struct Mine(Vec<u8>, Arc<Barrier>);
+
+impl AsRef<[u8]> for Mine {
+    fn as_ref(&self) -> &[u8] {
+        if thread::current().name() == Some("rollick-engine") {
+            self.1.wait();
+            panic!("on purpose");
+        }
+        &self.0
+    }
+}
+
+fn call(address: SocketAddr, request: &str, body: &str) -> String {
     let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
     let head = "Host: test\r\nConnection: close\r\nContent-Type: application/json";
     write!(stream, "{request} HTTP/1.1\r\n{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len())
         .unwrap();
     stream.read_to_string(&mut reply).unwrap();
-    reply.split(' ').nth(1).unwrap().into()
+    reply
 }
 
 fn serve(engine: Engine) -> SocketAddr {
@@ -44,7 +57,7 @@ fn serve(engine: Engine) -> SocketAddr {
 }
 
 #[test]
-fn every_waiting_caller_gets_an_error_and_the_server_says_that_it_is_unhealthy() {
+fn every_waiting_caller_gets_an_error() {
     let folder = Folder::random(DType::Bf16, json!({}));
     let engine = folder.engine();
     engine.observe(Arc::new(Bomb)).unwrap();
@@ -58,10 +71,28 @@ fn every_waiting_caller_gets_an_error_and_the_server_says_that_it_is_unhealthy()
     assert_eq!(update.wait(), Err(EngineError::Stopped));
     assert_eq!(engine.generate(probe()).unwrap_err(), EngineError::Stopped);
     assert_eq!(engine.pause(PauseMode::Wait, true).wait(), Err(EngineError::Stopped));
-    while engine.is_alive() {
+}
+
+#[test]
+fn a_server_answers_its_waiting_clients_and_turns_unhealthy() {
+    let (folder, trigger) = (Folder::random(DType::Bf16, json!({})), Arc::new(Barrier::new(2)));
+    let engine = folder.engine();
+    let mut update = folder.update(&engine, "next");
+    let norm = update.tensors.iter_mut().find(|tensor| tensor.name == "model.norm.weight").unwrap();
+    norm.data = Arc::new(Mine((*norm.data).as_ref().to_vec(), trigger.clone()));
+    let _update = engine.update_weights(update).unwrap();
+    let address = serve(engine);
+    let generate = move || call(address, "POST /inference/v1/generate", r#"{"token_ids": [1]}"#);
+    let waiting = thread::spawn(generate);
+    while !call(address, "GET /load", "").ends_with(r#"{"server_load":1}"#) {
         thread::yield_now();
     }
-    let address = serve(engine);
-    assert_eq!(status_of(address, "GET /health", ""), "503");
-    assert_eq!(status_of(address, "POST /inference/v1/generate", r#"{"token_ids": [1]}"#), "503");
+    assert!(call(address, "GET /health", "").starts_with("HTTP/1.1 200"));
+
+    trigger.wait();
+    for reply in [waiting.join().unwrap(), generate()] {
+        assert!(reply.starts_with("HTTP/1.1 503"), "{reply}");
+    }
+    // The thread answers its callers a moment before it has ended.
+    assert!((0..10_000).any(|_| call(address, "GET /health", "").starts_with("HTTP/1.1 503")));
 }

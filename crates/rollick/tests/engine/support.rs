@@ -79,7 +79,7 @@ impl Folder {
 
     /// All its tensors, as an update for `engine`.
     pub fn update(&self, engine: &Engine, version: &str) -> WeightUpdate {
-        let tensors = engine.read_weights(self.0.path()).unwrap();
+        let tensors = engine.read_weights(self.0.path(), true).unwrap();
         WeightUpdate { tensors, version: Some(version.into()), complete: true }
     }
 

@@ -197,6 +197,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(0), ..ProptestConfig::with_cases(2000) })]
+
         #[test]
         fn every_finite_logprob_keeps_its_bits(
             logprob in prop::num::f32::NEGATIVE | prop::num::f32::NORMAL
@@ -210,9 +212,10 @@ mod tests {
 
         #[test]
         fn a_damaged_line_is_refused_or_read_as_it_would_be_written(
-            edits in prop::collection::vec((any::<prop::sample::Index>(), 0u8..128), 1..4)
+            index in 0..3usize,
+            edits in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
         ) {
-            let mut line = golden(0).to_line().unwrap();
+            let mut line = golden(index).to_line().unwrap();
             for (at, byte) in edits {
                 *at.get_mut(&mut line) = byte;
             }

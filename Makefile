@@ -10,7 +10,7 @@ CARGO_FLAGS := --locked --workspace --features rollick/cuda-emulator
 test: export LD_LIBRARY_PATH = $(shell echo $(CURDIR)/$(VENV)/lib/python*/site-packages/nvidia/cu13/lib)
 test: export ROLLICK_REQUIRE_NVRTC = 1
 test: export CUDA_VISIBLE_DEVICES =
-test: lint develop
+test: lint develop $(VENV)/transformers4
 	cargo test $(CARGO_FLAGS)
 	ROLLICK_TEST_DEVICE=cuda-emulator cargo test $(CARGO_FLAGS) --test engine
 	ROLLICK_TEST_DEVICE=cuda-emulator:reverse cargo test $(CARGO_FLAGS) --test engine
@@ -46,8 +46,24 @@ $(VENV)/installed: tests/requirements.txt
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirement $<
 	touch $@
 
+$(VENV)/transformers4: tests/requirements-transformers4.txt $(VENV)/installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ --requirement $<
+	touch $@
+
 # Rollick against other CPU engines. `make bench BENCH_FLAGS=--help` lists the options.
 .PHONY: bench
 bench: $(VENV)/installed
 	cargo build --locked --release
 	$(BIN)/python bench/compare_peers.py $(BENCH_FLAGS)
+
+# Load and faults on a prefill/decode pair. `make soak SOAK_FLAGS=--help` lists the options.
+.PHONY: soak
+soak: develop
+	PYTHONPATH=tests $(BIN)/python -m soak $(SOAK_FLAGS)
+
+# The CPU kernels on 64-bit Arm. It needs that Rust target, qemu-user and gcc-aarch64-linux-gnu.
+.PHONY: test-neon
+test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER = aarch64-linux-gnu-gcc
+test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER = qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-neon:
+	cargo test --locked --package rollick-cpu --target aarch64-unknown-linux-gnu $(NEON_FLAGS) -- --nocapture

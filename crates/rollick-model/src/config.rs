@@ -96,8 +96,19 @@ struct GenerationFields {
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a token id or a list of them")]
 enum Ids {
-    One(u32),
-    Many(Vec<u32>),
+    One(i32),
+    Many(Vec<i32>),
+}
+
+impl Ids {
+    /// A negative id is how some configs say that there is none.
+    fn tokens(self) -> Vec<u32> {
+        let ids = match self {
+            Self::One(id) => vec![id],
+            Self::Many(ids) => ids,
+        };
+        ids.into_iter().filter_map(|id| id.try_into().ok()).collect()
+    }
 }
 
 impl ModelConfig {
@@ -223,11 +234,7 @@ impl Fields {
             rope,
             max_position_embeddings,
             windows,
-            eos_token_ids: match self.eos_token_id {
-                Some(Ids::One(id)) => vec![id],
-                Some(Ids::Many(ids)) => ids,
-                None => Vec::new(),
-            },
+            eos_token_ids: self.eos_token_id.map(Ids::tokens).unwrap_or_default(),
             tied: self.tie_word_embeddings == Some(true),
             qkv_bias: attention_bias || family == Family::Qwen2,
             output_bias: attention_bias,

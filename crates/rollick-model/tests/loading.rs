@@ -82,7 +82,7 @@ fn generation_config_gives_the_eos_ids_and_nothing_else() {
     let (dir, _) = tiny(json!({}));
     let mut expected = ModelConfig::load(dir.path()).unwrap();
     assert_eq!(expected.eos_token_ids, [2]);
-    let text = "\u{feff}{\"eos_token_id\": [7, 9], \"top_k\": 1, \"temperature\": 0.1}\r\n";
+    let text = "\u{feff}{\"eos_token_id\": [7, -1, 9], \"top_k\": 1, \"temperature\": 0.1}\r\n";
     fs::write(dir.path().join("generation_config.json"), text).unwrap();
     expected.eos_token_ids = vec![7, 9];
     assert_eq!(ModelConfig::load(dir.path()).unwrap(), expected);

@@ -1,0 +1,195 @@
+"""The pool."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ray
+
+from .. import _live_model
+from .._native import EngineError, random_seed
+from .._outputs import EngineInfo, RequestOutput, Score, Stats
+from .._params import SamplingParams, params_as_json
+from .._prompts import Prompt, TokenIds
+from .._tensors import NamedTensors
+from . import _weights
+from ._actor import Job, Source
+from ._dispatch import Dispatch
+from ._fleet import Fleet, outcome
+
+# The pool restarts actors itself, and counts on each taking its calls in order.
+_OWN_OPTIONS = {
+    "allow_out_of_order_execution",
+    "get_if_exists",
+    "lifetime",
+    "max_concurrency",
+    "max_restarts",
+    "max_task_retries",
+    "name",
+}
+
+
+class EnginePool:
+    """`num_actors` engines that give the results of one. Calls from several threads take turns.
+
+    `model`, `weights` and `settings` are as for `rollick.Engine`; a folder must be on every node.
+    `actor_options` go to Ray. A prompt, an update or a restart is tried again `max_retries` times,
+    and no wait for an actor to start lasts over `start_timeout` seconds.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        num_actors: int,
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+        max_retries: int = 3,
+        start_timeout: float = 600,
+        weights: NamedTensors | Any = None,
+        _files: dict[str, bytes] | None = None,
+        **settings: Any,
+    ) -> None:
+        options = dict(actor_options or {})
+        if num_actors < 1 or max_retries < 0 or not start_timeout > 0:
+            raise ValueError("num_actors and start_timeout must be above 0, max_retries at least 0")
+        if taken := options.keys() & _OWN_OPTIONS:
+            raise ValueError(f"actor_options cannot set {', '.join(sorted(taken))}")
+        if not ray.is_initialized():
+            raise EngineError("call ray.init() before starting a pool")
+        # An engine uses what Ray reserves for it, not all that its node has.
+        device = str(settings.get("device", "auto"))
+        if device == "auto":
+            device = "cuda" if options.get("num_gpus") else "cpu"
+        threads = settings.get("threads") or max(int(options.get("num_cpus", 1)), 1)
+        options = {
+            "num_cpus": threads,
+            "num_gpus": int(device.partition(":")[0] == "cuda"),
+        } | options
+        settings |= {"threads": threads, "device": device}
+        name = os.fspath(model)
+        if _files is None and os.path.isdir(name):
+            # An actor has another working directory.
+            name = os.path.abspath(name)
+        source = Source(
+            name, _files, None if weights is None else _weights.store(weights), settings
+        )
+        self._lock = threading.Lock()
+        self._fleet: Fleet | None = Fleet(source, num_actors, options, max_retries, start_timeout)
+
+    @classmethod
+    def from_transformers(
+        cls, model: Any, tokenizer: Any = None, *, num_actors: int, **settings: Any
+    ) -> EnginePool:
+        """As `Engine.from_transformers`. The nodes need no files: everything goes through Ray."""
+        with tempfile.TemporaryDirectory(prefix="rollick-") as folder:
+            _live_model.save_configs(model, tokenizer, folder)
+            paths = filter(Path.is_file, Path(folder).rglob("*"))
+            files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        return cls(_live_model.name_of(model), num_actors, weights=model, _files=files, **settings)
+
+    def close(self) -> None:
+        """Ends the actors, after any call that another thread has begun."""
+        with self._lock:
+            fleet, self._fleet = self._fleet, None
+            if fleet and ray.is_initialized():
+                fleet.close()
+
+    def __enter__(self) -> EnginePool:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an EnginePool cannot be pickled or copied")
+
+    @property
+    def info(self) -> EngineInfo:
+        """That of one engine."""
+        return self._open().status.info
+
+    @property
+    def weight_version(self) -> str:
+        return self._open().status.weight_version
+
+    @property
+    def fingerprint(self) -> str:
+        return self._open().status.fingerprint
+
+    @property
+    def actors(self) -> list[Any]:
+        """Ray's handles, those of replacements that are still starting included."""
+        return [member.actor for member in self._open().members]
+
+    @property
+    def stats(self) -> list[Stats]:
+        """Those of each actor that is serving."""
+        with self._turn() as fleet:
+            results = map(outcome, [member.actor.stats.remote() for member in fleet.ready()])
+            return [result for result in results if isinstance(result, Stats)]
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | Iterable[SamplingParams] | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **overrides: Any,
+    ) -> list[RequestOutput]:
+        """As `Engine.generate`, except that a bad prompt is found only when its turn comes."""
+        if isinstance(prompts, str | bytes | Mapping):
+            raise TypeError(f"prompts must be a list of prompts, not a {type(prompts).__name__}")
+        # An actor may have no torch to unpickle a tensor with.
+        plain = [prompt.tolist() if hasattr(prompt, "tolist") else prompt for prompt in prompts]
+        each = map(_seeded, params_as_json(params, overrides, len(plain)))
+        jobs = [Job(index, *pair) for index, pair in enumerate(zip(plain, each, strict=True))]
+        options = {
+            "priority": priority,
+            "cache_salt": cache_salt,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        with self._turn() as fleet:
+            return Dispatch(fleet, jobs, options).run()
+
+    def score(self, token_id_lists: Iterable[TokenIds], top_k: int = 0) -> list[Score]:
+        """As `Engine.score`."""
+        return [
+            Score(output.prompt_token_ids, output.prompt_logprobs or [], output.prompt_top_logprobs)
+            for output in self.generate(token_id_lists, max_tokens=0, prompt_logprobs=top_k)
+        ]
+
+    def update_weights(self, weights: NamedTensors | Any, *, version: str | None = None) -> None:
+        """As `Engine.update_weights`, on every actor or on none. Replacements get it too."""
+        with self._turn() as fleet:
+            fleet.update(_weights.store(weights), version, _live_model.is_model(weights))
+
+    def _open(self) -> Fleet:
+        if self._fleet is None:
+            raise EngineError("the pool is closed")
+        return self._fleet
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[Fleet]:
+        with self._lock:
+            yield self._open()
+
+
+def _seeded(params_json: str) -> SamplingParams:
+    """The seed is drawn here, so that a prompt which runs again gives the same bits."""
+    fields = json.loads(params_json)
+    if not isinstance(fields["n"], int):
+        raise TypeError(f"n must be an int, not {type(fields['n']).__name__}")
+    if fields["seed"] is None:
+        fields["seed"] = random_seed()
+    return SamplingParams(**fields)

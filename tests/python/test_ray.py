@@ -1,0 +1,254 @@
+"""A pool on a local Ray cluster, against one engine."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from harness import wait_for
+from safetensors.torch import load_file, save_file
+from tiny_models import save_tiny
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rollick import Engine, EngineError
+
+# Ray reads these on import. The first keeps it on loopback; else it finds its address by a route
+# to 8.8.8.8.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+ray = pytest.importorskip("ray")
+
+from rollick.ray import EnginePool  # noqa: E402
+
+NORM, EMBEDDING, HEAD = "model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"
+PROMPTS = [list(range(3 + i, 9 + i + i % 5)) for i in range(16)]
+PARAMS = {"n": 2, "max_tokens": 4, "seed": 7}
+SETTINGS = {"threads": 1, "max_num_seqs": 4}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        # Even with the dashboard and usage stats off, that process asks cloud metadata addresses.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None)
+        ray.init(
+            "local",
+            _node_ip_address="127.0.0.1",
+            include_dashboard=False,
+            num_cpus=4,
+            num_gpus=0,
+            resources={"TPU": 0},
+            object_store_memory=100 << 20,
+            log_to_driver=False,
+            # The node's memory is not this test's to police.
+            _system_config={"memory_monitor_refresh_ms": 0},
+        )
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def shared_pool(cluster, folder):
+    with EnginePool(folder, 2, max_retries=1, **SETTINGS) as pool:
+        yield pool
+
+
+@pytest.fixture
+def pool(shared_pool, folder):
+    shared_pool.update_weights(load_file(folder / "model.safetensors"), version="default")
+    wait_until_whole(shared_pool)
+    return shared_pool
+
+
+def wait_until_whole(pool):
+    wait_for(lambda: len(pool.stats) == len(pool.actors))
+
+
+def fatal(token_ids, marker=None):
+    """A prompt that kills the actor that reads it: the first one, or without a marker all."""
+
+    class Fatal(list):
+        def __getitem__(self, index):
+            if not (marker and marker.exists()):
+                marker and marker.touch()
+                os.kill(os.getpid(), 9)
+            return list.__getitem__(self, index)
+
+    return Fatal(token_ids)
+
+
+def with_fatal(place, marker=None):
+    return [*PROMPTS[:place], fatal(PROMPTS[place], marker), *PROMPTS[place + 1 :]]
+
+
+def assert_every_actor_equals(pool, engine):
+    wait_until_whole(pool)
+    before = pool.stats
+    assert pool.generate(PROMPTS, **PARAMS) == engine.generate(PROMPTS, **PARAMS)
+    assert all(
+        a.generated_tokens > b.generated_tokens for a, b in zip(pool.stats, before, strict=True)
+    )
+    assert (pool.fingerprint, pool.weight_version) == (engine.fingerprint, engine.weight_version)
+
+
+def test_results_are_one_engines(pool, engine):
+    assert_every_actor_equals(pool, engine)
+    mixed = ["hi", [{"role": "user", "content": "hi"}], torch.tensor([4, 5])]
+    params = PARAMS | {"logit_bias": {9: 2.0}, "stop": "a", "logprobs": 2}
+    assert pool.generate(mixed, **params) == engine.generate(mixed, **params)
+    assert pool.score(PROMPTS[:3], top_k=2) == engine.score(PROMPTS[:3], top_k=2)
+    assert pool.generate([]) == []
+
+
+def test_a_group_stays_on_one_actor(pool):
+    before = pool.stats
+    pool.generate(PROMPTS[:1], n=12, max_tokens=1)
+    made = [
+        a.generated_tokens - b.generated_tokens for a, b in zip(pool.stats, before, strict=True)
+    ]
+    assert sorted(made) == [0, 12]
+
+
+def test_a_stalled_actor_leaves_the_rest_to_the_other(pool, tmp_path):
+    marker = tmp_path / "reached"
+
+    class First(list):
+        def __getitem__(self, index):
+            import time
+
+            while not marker.exists():
+                time.sleep(0.01)
+            return list.__getitem__(self, index)
+
+    class Last(list):
+        def __getitem__(self, index):
+            marker.touch()
+            return list.__getitem__(self, index)
+
+    before = pool.stats
+    pool.generate([First([3]), *PROMPTS, Last([3])], max_tokens=1)
+    made = [
+        a.generated_tokens - b.generated_tokens for a, b in zip(pool.stats, before, strict=True)
+    ]
+    # The stalled one has only its first share: a batch of four, and one in reserve.
+    assert sorted(made) == [5, 13]
+
+
+def test_an_actor_killed_in_mid_run_changes_nothing(pool, engine, tmp_path):
+    actors, marker = pool.actors, tmp_path / "killed"
+    assert pool.generate(with_fatal(11, marker), **PARAMS) == engine.generate(PROMPTS, **PARAMS)
+    assert marker.exists() and len(pool.actors) == 2 and pool.actors != actors
+
+
+def test_a_rerun_keeps_the_seeds_that_were_drawn(pool, engine, monkeypatch, tmp_path):
+    seeds = iter(range(100, 200))
+    monkeypatch.setattr("rollick.ray._pool.random_seed", lambda: next(seeds))
+    outputs = pool.generate(with_fatal(11, tmp_path / "killed"), max_tokens=4)
+    for index, output in enumerate(outputs):
+        [expected] = engine.generate([PROMPTS[index]], max_tokens=4, seed=100 + index)
+        assert output.completions == expected.completions
+
+
+def test_replacements_get_every_update(pool, engine, folder, tmp_path):
+    weights = load_file(folder / "model.safetensors")
+    updates = [
+        {name: (weight * 1.25).bfloat16() for name, weight in weights.items()},
+        {NORM: weights[NORM].numpy() * 2, HEAD: weights[HEAD].t().contiguous().t()},
+        {NORM: weights[NORM].half()},
+    ]
+    for number, update in enumerate(updates):
+        if number == 2:
+            ray.kill(pool.actors[0])
+        for one in (pool, engine):
+            one.update_weights(iter(update.items()), version=str(number))
+    expected = engine.generate(PROMPTS, **PARAMS)
+    assert pool.generate(with_fatal(11, tmp_path / "killed"), **PARAMS) == expected
+    assert_every_actor_equals(pool, engine)
+
+
+def test_an_update_is_stored_once_for_all_actors(pool, monkeypatch):
+    stored, put = [], ray.put
+    monkeypatch.setattr(ray, "put", lambda value: stored.append(value) or put(value))
+    pool.update_weights({NORM: torch.ones(96, dtype=torch.bfloat16)})
+    assert [one.array.nbytes for one in stored] == [192]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "error"),
+    [
+        (torch.full([96], torch.nan), ValueError),
+        (torch.ones(96, device="meta"), ValueError),
+        (torch.ones(96, dtype=torch.uint16), TypeError),
+        ([1.0], TypeError),
+    ],
+)
+def test_a_bad_update_changes_no_actor(pool, engine, tensor, error):
+    actors = pool.actors
+    with pytest.raises(error, match=NORM):
+        pool.update_weights({HEAD: torch.zeros(301, 96), NORM: tensor}, version="bad")
+    assert pool.actors == actors
+    assert_every_actor_equals(pool, engine)
+
+
+def test_an_interrupted_update_is_undone(pool, engine, monkeypatch):
+    def interrupt(call):
+        ray.get(call)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("rollick.ray._fleet.outcome", interrupt)
+        pool.update_weights({NORM: torch.ones(96)})
+    assert_every_actor_equals(pool, engine)
+
+
+def test_a_bad_prompt_is_named_and_the_rest_is_aborted(pool, engine):
+    actors = pool.actors
+    with pytest.raises(ValueError, match="^prompt 3: "):
+        pool.generate([*PROMPTS[:3], [10**6]], ignore_eos=True)
+    wait_for(lambda: [one.running + one.waiting for one in pool.stats] == [0, 0])
+    assert pool.actors == actors
+    assert_every_actor_equals(pool, engine)
+
+
+def test_a_prompt_that_kills_every_actor_ends_in_an_error(pool, engine):
+    with pytest.raises(EngineError, match=r"prompts \[.*15\] lost their actor in each of 2 tries"):
+        pool.generate(with_fatal(15), **PARAMS)
+    assert_every_actor_equals(pool, engine)
+
+
+def test_a_live_tied_bf16_model_needs_no_files(folder, tmp_path):
+    save_tiny(tmp_path / "tied", dtype=torch.bfloat16, tie_word_embeddings=True)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "tied")
+    tokenizer, table = AutoTokenizer.from_pretrained(folder), model.lm_head.weight
+    with (
+        EnginePool.from_transformers(model, tokenizer, num_actors=1, **SETTINGS) as pool,
+        Engine.from_transformers(model, tokenizer, **SETTINGS) as engine,
+    ):
+        assert pool.info == engine.info
+        for update in (model, {EMBEDDING: table * 2}, {HEAD: table * 2}, {EMBEDDING: table * 3}):
+            pool.update_weights(update), engine.update_weights(update)
+        expected = engine.generate(PROMPTS, **PARAMS)
+        assert pool.generate(with_fatal(11, tmp_path / "killed"), **PARAMS) == expected
+        del model.model.layers[2]
+        with pytest.raises(ValueError, match="model.layers.2"):
+            pool.update_weights(model)
+    with pytest.raises(EngineError, match="closed"):
+        pool.generate(PROMPTS)
+
+
+def test_a_replacement_that_finds_other_weights_never_serves(folder, tmp_path):
+    path = shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"
+    with EnginePool(path.parent, 1, max_retries=1, **SETTINGS) as pool:
+        save_file({name: weight * 2 for name, weight in load_file(path).items()}, tmp_path / "new")
+        (tmp_path / "new").replace(path)
+        with pytest.raises(EngineError, match="no actor is left.*changed"):
+            pool.generate(with_fatal(0, tmp_path / "killed"), **PARAMS)
+
+
+def test_a_pool_that_cannot_start_says_why(folder):
+    with pytest.raises(ValueError, match="max_num_seqs"):
+        EnginePool(folder, 1, max_num_seqs=0)
+    with pytest.raises(EngineError, match="lack the resources"):
+        EnginePool(folder, 1, actor_options={"num_gpus": 1}, start_timeout=0.1)
+    with pytest.raises(ValueError, match="max_restarts"):
+        EnginePool(folder, 1, actor_options={"max_restarts": 1})

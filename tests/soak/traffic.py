@@ -1,0 +1,143 @@
+"""Clients that play the router's part, and account for what becomes of each request."""
+
+import contextlib
+import http.client
+import itertools
+import json
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from harness import GENERATE, events, wait_for
+
+from soak.node import Node
+from soak.replay import Sample
+from soak.workload import draw_request
+
+CLIENTS = 8
+KV = "kv_transfer_params"
+# A timeout is not among these: no fault excuses a hang. A kill may cut a chunk's JSON short.
+BROKEN = (ConnectionError, http.client.HTTPException, EOFError, json.JSONDecodeError)
+
+
+class Traffic:
+    def __init__(self, nodes: list[Node]) -> None:
+        self.nodes = nodes
+        self.samples: list[Sample] = []
+        # One entry for each request, saying how it ended.
+        self.outcomes: list[str] = []
+        self._clients: list[Future[None]] = []
+        self._stop = threading.Event()
+
+    @contextlib.contextmanager
+    def flowing(self, rng: random.Random) -> Iterator[None]:
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            rngs = [random.Random(rng.getrandbits(64)) for _ in range(CLIENTS)]
+            self._clients = [pool.submit(self._client, own) for own in rngs]
+            try:
+                yield
+            finally:
+                self._stop.set()
+        for client in self._clients:
+            client.result()
+
+    def let_pass(self, answers: int) -> None:
+        """Waits for that many more answers, or for a client to fail."""
+        goal = self.outcomes.count("answered") + answers
+        wait_for(
+            lambda: self.outcomes.count("answered") >= goal or any(c.done() for c in self._clients)
+        )
+
+    def tally(self) -> Counter[str]:
+        return Counter(self.outcomes) + Counter(requests=len(self.outcomes))
+
+    def _client(self, rng: random.Random) -> None:
+        while not self._stop.is_set():
+            body = draw_request(rng)
+            # Roles change, so that the kills hit both and the survivor plays both.
+            prefiller, decoder = rng.sample(self.nodes, 2)
+            if rng.random() < 0.75:
+                params = body["sampling_params"] | {"n": 1, "max_tokens": 1, "min_tokens": 0}
+                ask = {"sampling_params": params, "stream": False, KV: {"do_remote_decode": True}}
+                body[KV] = self._request(rng, prefiller, body | ask, None).get(KV)
+            self._request(rng, decoder, body, rng.choice([None] * 6 + ["abort", "leave"]))
+
+    def _request(
+        self, rng: random.Random, node: Node, body: dict[str, Any], whim: str | None
+    ) -> dict[str, Any]:
+        """Returns the whole reply, if there was one. Raises at an end that nothing explains."""
+        params, began = body["sampling_params"], time.monotonic()
+        samples = [
+            Sample(body["token_ids"], params | {"seed": params["seed"] + index})
+            for index in range(params.get("n", 1))
+        ]
+
+        def expect(effect: str, seen: object) -> None:
+            assert node.explains(effect, began), f"no fault of {node.name} {effect}: {seen}, {body}"
+
+        reply: dict[str, Any] = {}
+        try:
+            outcome, reply = exchange(rng, node, body, whim, samples)
+        except BROKEN as error:
+            expect("disconnects", repr(error))
+            outcome = "cut by a kill"
+        if outcome == "refused":
+            expect("refuses", reply)
+            time.sleep(0.02)
+        elif outcome == "answered":
+            assert all(sample.ending for sample in samples), f"a sample was lost: {body}"
+            if any(sample.aborted for sample in samples):
+                outcome = "aborted by id" if whim == "abort" else "aborted by a pause"
+            if outcome == "aborted by a pause":
+                expect("aborts", samples)
+        if any(len(sample.spans) > 1 for sample in samples):
+            expect("splits", samples)
+        self.samples.extend(sample for sample in samples if sample.ids or sample.ending)
+        self.outcomes.append(outcome)
+        return reply
+
+
+def exchange(
+    rng: random.Random, node: Node, body: dict[str, Any], whim: str | None, samples: list[Sample]
+) -> tuple[str, dict[str, Any]]:
+    """Sends a request, acts on the whim part of the way through, and fills in the samples."""
+    server = node.server
+
+    def abort() -> None:
+        server.ok("/inference/v1/abort_requests", {"request_ids": [body["request_id"]]})
+
+    def take(reply: dict[str, Any]) -> None:
+        assert "error" not in reply, f"{reply}, {body}"
+        for choice in reply["choices"]:
+            samples[choice["index"]].extend(choice)
+
+    with server.send(GENERATE, body) as connection:
+        early = whim is not None and (not body["stream"] or rng.random() < 0.3)
+        if early:
+            time.sleep(rng.uniform(0, 0.03))
+            if whim == "leave":
+                return "left", {}
+            abort()
+        with connection.getresponse() as response:
+            if response.status == 503:
+                return "refused", json.load(response)
+            if not body["stream"] or response.status != 200:
+                reply = json.load(response)
+                take(reply)
+                return "answered", reply
+            chunks = events(response)
+            for chunk in itertools.islice(chunks, rng.randint(1, 10)):
+                if chunk.get("error", {}).get("code") == 503:
+                    return "refused", chunk
+                take(chunk)
+            if whim == "leave":
+                return "left", {}
+            if whim == "abort":
+                abort()
+            for chunk in chunks:
+                take(chunk)
+            return "answered", {}

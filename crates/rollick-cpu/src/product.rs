@@ -12,12 +12,13 @@ use crate::simd::math::silu;
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 use crate::tile::{Ahead, Bf16Lanes, F16Lanes, Packed, accumulate};
 
-/// The most rows whose sums fit in the registers beside one panel's weights.
-const MAX_TILE_ROWS: usize = 6;
 /// Rows are taken in blocks of about this size, which stay in L2 while the panels pass.
 const ROW_BLOCK_BYTES: usize = 256 << 10;
 /// With fewer rows in a block, reading the weights again would cost more than leaving L2.
 const MIN_BLOCK_ROWS: usize = 72;
+
+/// How far ahead in its own panels a tile fetches, when no other tile will read them.
+const LEAD_BYTES: usize = 1024;
 
 /// What a product does with its results.
 #[derive(Clone, Copy)]
@@ -36,7 +37,7 @@ pub(crate) fn multiply<S: Simd>(
     (input, rows): (&Grid, usize),
     (output, out): (Output, &mut Grid),
 ) {
-    let tiles = (rows / S::TILE_ROWS).max(rows.div_ceil(MAX_TILE_ROWS));
+    let tiles = (rows / S::TILE_ROWS).max(rows.div_ceil(S::MAX_TILE_ROWS));
     let product = Product {
         s,
         bias: &matrix.bias,
@@ -64,6 +65,11 @@ pub(crate) fn multiply<S: Simd>(
     });
 }
 
+fn near<W, const P: usize>(weights: &[W]) -> Ahead<P> {
+    let start = |p: usize| weights[p * weights.len() / P..].as_ptr().cast::<u8>();
+    Ahead { streams: from_fn(|p| start(p).wrapping_add(LEAD_BYTES)), stride: size_of::<W>() }
+}
+
 struct Product<'a, S> {
     s: S,
     bias: &'a [Lanes],
@@ -84,10 +90,11 @@ impl<S: Simd> Product<'_, S> {
         // A few rows take several panels at a time, for enough chains and reads in flight.
         let unaided = Ahead::<0> { streams: [], stride: 0 };
         match (self.rows, panels.len()) {
+            (1, 4) if S::WIDE => self.tile::<W, 1, 4, _>(0, panel, weights, near::<W, 4>(weights)),
             (1, 4) => self.tile::<W, 1, 4, _>(0, panel, weights, unaided),
             (1, _) => self.tile::<W, 1, 2, _>(0, panel, weights, unaided),
+            _ if S::WIDE => self.run_tiles::<W, 2>(weights, panel, tiles),
             (2, _) => self.tile::<W, 2, 2, _>(0, panel, weights, unaided),
-            _ if S::PAIRS => self.run_tiles::<W, 2>(weights, panel, tiles),
             _ => {
                 for (panel, weights) in panels.zip(weights.chunks(self.depth)) {
                     self.run_tiles::<W, 1>(weights, panel, tiles.clone());
@@ -111,13 +118,17 @@ impl<S: Simd> Product<'_, S> {
             let streams = from_fn(|p| next.wrapping_add(p * panel_bytes + index * part));
             let (rows, ahead) =
                 (share(self.rows, self.tiles, tile), Ahead::<P> { streams, stride });
-            match rows.len() {
-                3 => self.tile::<W, 3, P, _>(rows.start, panel, weights, ahead),
-                4 => self.tile::<W, 4, P, _>(rows.start, panel, weights, ahead),
-                5 => self.tile::<W, 5, P, _>(rows.start, panel, weights, ahead),
-                6 => self.tile::<W, 6, P, _>(rows.start, panel, weights, ahead),
-                _ => unreachable!("three rows or more split into tiles of three to six"),
+            macro_rules! one_of {
+                ($($rows:literal)*) => {
+                    match rows.len() {
+                        $($rows if const { $rows <= S::MAX_TILE_ROWS } => {
+                            self.tile::<W, $rows, P, _>(rows.start, panel, weights, ahead)
+                        })*
+                        _ => unreachable!("the rows were split into tiles that fit"),
+                    }
+                };
             }
+            one_of!(2 3 4 5 6 7 8 9 10 11 12);
         }
     }
 

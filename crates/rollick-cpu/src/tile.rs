@@ -69,9 +69,21 @@ pub(crate) fn accumulate<
             // SAFETY: no row is shorter than `depth`.
             *input = *unsafe { row.get_unchecked(k) };
         }
+        let mut weights = [s.splat(0.0); P];
         for (p, panel) in panels.iter().enumerate() {
             // SAFETY: nor is any panel.
-            s.mul_add_column(&inputs, unsafe { panel.get_unchecked(k) }.widen(s), sums, p);
+            weights[p] = unsafe { panel.get_unchecked(k) }.widen(s);
+            if !S::WIDE {
+                s.mul_add_column(&inputs, weights[p], sums, p);
+            }
+        }
+        // Row by row, only one input is in a register at a time.
+        if S::WIDE {
+            for r in 0..R {
+                for p in 0..P {
+                    sums[r][p] = s.mul_add(s.splat(inputs[r]), weights[p], sums[r][p]);
+                }
+            }
         }
     }
 }

@@ -122,6 +122,10 @@ impl<S: Simd> Attention<'_, S> {
         for &Visit { query, ref blocks, first: fresh } in visits.iter() {
             fetcher.advance(usize::from(fresh) * blocks.len() * panels);
             let (scores, query) = (&mut scores[query * R * end..][..R * end], &queries[query]);
+            if S::WIDE && blocks.len() == 4 {
+                self.score::<R, 4>(query, first, blocks.clone(), scores, fetcher);
+                continue;
+            }
             let pairs = blocks.start..blocks.end - blocks.len() % 2;
             self.score::<R, 2>(query, first, pairs.clone(), scores, fetcher);
             if pairs.end < blocks.end {
@@ -136,7 +140,11 @@ impl<S: Simd> Attention<'_, S> {
             fetcher.advance(usize::from(fresh) * blocks.len() * panels);
             let weights = &scores[query * R * end..][..R * end];
             let (sums, query) = (&mut sums[query * R * panels..][..R * panels], &queries[query]);
-            for panel in (0..panels).step_by(2) {
+            let fours = if S::WIDE { panels / 4 * 4 } else { 0 };
+            for panel in (0..fours).step_by(4) {
+                self.mix::<R, 4>(query, blocks.clone(), panel, (weights, sums), fetcher);
+            }
+            for panel in (fours..panels).step_by(2) {
                 if panel + 1 < panels {
                     self.mix::<R, 2>(query, blocks.clone(), panel, (weights, sums), fetcher);
                 } else {

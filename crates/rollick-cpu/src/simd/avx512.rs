@@ -11,9 +11,9 @@ use super::{LANES, Lanes, Simd};
 pub(crate) struct Avx512(());
 
 impl Avx512 {
-    /// Every such CPU also has what the foundation set implies: AVX2, FMA and F16C.
+    /// A CPU with the byte instructions also has the foundation set, AVX2, FMA and F16C.
     pub fn detect() -> Option<Self> {
-        is_x86_feature_detected!("avx512f").then_some(Self(()))
+        is_x86_feature_detected!("avx512bw").then_some(Self(()))
     }
 }
 
@@ -37,12 +37,14 @@ macro_rules! direct {
 impl Simd for Avx512 {
     type V = __m512;
     const NAME: &str = "AVX-512";
-    const PAIRS: bool = true;
+    const WIDE: bool = true;
+    const TILE_ROWS: usize = 12;
+    const MAX_TILE_ROWS: usize = 12;
 
     #[inline(always)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx512f,popcnt")]
+        #[target_feature(enable = "avx512bw,popcnt")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
@@ -62,10 +64,13 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn load_bf16(self, x: &[u32; LANES / 2]) -> __m512 {
+        // One shuffle of bytes takes the low halves in the first copy, and the high in the second.
+        const LOW: [u32; 4] = [0x0100_8080, 0x0504_8080, 0x0908_8080, 0x0d0c_8080];
+        const HIGH: [u32; 4] = [0x0302_8080, 0x0706_8080, 0x0b0a_8080, 0x0f0e_8080];
         supported!({
             let twice = _mm512_broadcast_i64x4(cast(*x));
-            let high = _mm512_and_si512(twice, _mm512_set1_epi32(!0xffff));
-            _mm512_castsi512_ps(_mm512_mask_slli_epi32::<16>(high, 0x00ff, twice))
+            let order = transmute::<[[u32; 4]; 4], __m512i>([LOW, LOW, HIGH, HIGH]);
+            _mm512_castsi512_ps(_mm512_shuffle_epi8(twice, order))
         })
     }
 

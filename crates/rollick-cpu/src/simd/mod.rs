@@ -23,10 +23,12 @@ pub(crate) type Lanes = [f32; LANES];
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type V: Copy;
     const NAME: &str;
-    /// A vector is one register, so a tile needs two panels for enough chains.
-    const PAIRS: bool = false;
-    /// The rows that a product's tile should have, up to six.
+    /// A vector is one of 32 registers, so tiles can be larger, and need that for enough chains.
+    const WIDE: bool = false;
+    /// The rows that a product's tile should have.
     const TILE_ROWS: usize = 6;
+    /// The most rows whose sums fit in the registers beside the weights.
+    const MAX_TILE_ROWS: usize = 6;
 
     /// Runs `kernel` with this instruction set enabled.
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;

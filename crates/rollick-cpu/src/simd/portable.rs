@@ -25,7 +25,7 @@ impl Simd for Portable {
     type V = Lanes;
     const NAME: &str = "portable";
     // So that the tests reach these tiles on every machine.
-    const PAIRS: bool = true;
+    const WIDE: bool = true;
 
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()

@@ -45,7 +45,7 @@ def main(source: str, destination: str) -> None:
     columns = min(len(panels), 2)
     rows = math.ceil(len(panels) / columns)
     matplotlib.rcParams.update(STYLE)
-    figure = Figure(figsize=(8, 0.4 + 1.7 * rows), layout="constrained")
+    figure = Figure(figsize=(8, 0.4 + 1.9 * rows), layout="constrained")
     for number, (workload, summary) in enumerate(panels.items(), 1):
         draw_panel(figure.add_subplot(rows, columns, number), workload, summary)
     what = "A smoke test" if results["smoke"] else "Tokens per second (median and range)"

@@ -11,6 +11,7 @@ from . import process
 from .cache import REQUIREMENTS, Cache, once, pinned
 from .models import Model
 
+OPENVINO_VERSION = pinned(REQUIREMENTS / "openvino.txt", "openvino-genai")
 LLAMA_CPP_VERSION = pinned(REQUIREMENTS / "llama-cpp.txt", "llama-cpp-python")
 LLAMA_CPP_OPTIONS = [
     *["-GNinja", "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"],
@@ -116,9 +117,8 @@ def deepspeed(cache: Cache, model: Model) -> Installed:
 
 # By the name of the module in `engines`. The likeliest rival is first, to run next to Rollick.
 PEERS = {
-    "openvino": Peer(
-        "OpenVINO GenAI", pinned(REQUIREMENTS / "openvino.txt", "openvino-genai"), openvino
-    ),
+    "openvino": Peer("OpenVINO GenAI", OPENVINO_VERSION, openvino),
+    "openvino_f32": Peer("OpenVINO in f32", OPENVINO_VERSION, openvino),
     "llama_cpp": Peer("llama.cpp", f"from llama-cpp-python {LLAMA_CPP_VERSION}", llama_cpp),
     "ctranslate2": Peer(
         "CTranslate2", pinned(REQUIREMENTS / "ctranslate2.txt", "ctranslate2"), ctranslate2

@@ -75,7 +75,7 @@ def play_round(number: int, turns: dict[str, Turn], results: Results, logs: Path
         if not due[engine]:
             continue
         disturbance = Disturbance()
-        log = logs / f"round-{number}-{engine.split()[0].lower()}.log"
+        log = logs / f"round-{number}-{'-'.join(engine.lower().split())}.log"
         rows = list(turns[engine](due[engine], log))
         for row in rows:
             run = Run(number, engine, disturbance=disturbance.share(), **row)

@@ -1,5 +1,6 @@
 """Takes tensors from any library, through DLPack."""
 
+import functools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -16,7 +17,7 @@ _HOST = (1, 0)
 def import_tensors(weights: NamedTensors, *, stable: bool = False) -> list[_native.Tensor]:
     """`stable` promises that an iterator leaves each item's memory alone once it has moved on."""
     stage = not (stable or isinstance(weights, Collection))
-    return [tensor for _, tensor in convert_each(weights, lambda *pair: _import(*pair, stage))]
+    return [tensor for _, tensor in convert_each(weights, functools.partial(_import, stage=stage))]
 
 
 def convert_each(

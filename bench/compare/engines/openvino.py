@@ -30,8 +30,10 @@ def sampling(request: Request) -> Any:
 
 
 @contextlib.contextmanager
-def start(setup: Setup, workload: list[Request]) -> Iterator[Generate]:
+def start(setup: Setup, workload: list[Request], **more: str) -> Iterator[Generate]:
     scheduler = genai.SchedulerConfig()
+    # The default of 256 makes it slower on long prompts.
+    scheduler.max_num_batched_tokens = 2048
     # Room for every sample, so that the cache neither grows nor preempts while it is timed.
     scheduler.num_kv_blocks = SPARE_BLOCKS + sum(
         n * math.ceil((len(prompt) + new_tokens) / BLOCK_TOKENS)
@@ -42,6 +44,7 @@ def start(setup: Setup, workload: list[Request]) -> Iterator[Generate]:
         # By default it quantizes both the cache and the activations.
         "KV_CACHE_PRECISION": "f16",
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        **more,
     }
     pipeline = genai.ContinuousBatchingPipeline(setup.model, scheduler, "CPU", properties)
     ids = itertools.count()

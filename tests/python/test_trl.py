@@ -231,7 +231,7 @@ def test_sleeping_changes_no_sample(make, calls, monkeypatch):
     [
         ("cuda:1", {}, True),
         ("cuda", {"device": "cuda:0"}, True),
-        ("cuda:0", {"device": "auto"}, True),
+        ("cuda:1", {"device": "auto"}, True),
         ("cuda:0", {"device": "cuda:1"}, False),
         ("cuda:0", {"device": "cpu"}, False),
         ("cpu", {"device": "cuda"}, False),
@@ -250,7 +250,7 @@ def test_only_a_shared_gpu_is_rationed_and_given_back(
     trainer = make(rollout=Rollout(**settings))
     trainer.accelerator = SimpleNamespace(device=torch.device(trainers), process_index=0)
     roll(trainer, TEXTS)
-    assert asked["device"] == settings.get("device", trainers)
+    assert asked["device"] == settings.get("device", "auto").replace("auto", trainers)
     assert trainer.rollout_func.engine.is_sleeping == ("gpu_memory_utilization" in asked) == shared
 
 

@@ -54,20 +54,21 @@ pub fn executor(
     let arena = RefCell::new(Arena::default());
     let mut decoder = weights
         .try_map(|linear| Matrix::zeros(linear, &mut arena.borrow_mut()), |_| Ok(Vec::new()))?;
-    write(&mut decoder, weights, &mut pool)?;
     let sizes = (config.max_num_seqs, config.max_rows);
     with_simd!(config.isa, |s| {
+        write(s, &mut decoder, weights, &mut pool)?;
         let space = Workspace::new(s, model, pool, cache, sizes)?;
         Ok(Box::new(CpuExecutor { decoder, space, kv_blocks, output: None }))
     })
 }
 
-fn write(
+fn write<S: Simd>(
+    s: S,
     decoder: &mut Decoder<Matrix, Vec<f32>>,
     weights: &Decoder<Linear, Norm>,
     pool: &mut Pool,
 ) -> Result<(), CpuError> {
-    decoder.try_zip(weights, &mut (pool, Arena::default()), Matrix::write, |own, norm, _| {
+    decoder.try_zip(weights, &mut (s, pool, Arena::default()), Matrix::write, |own, norm, _| {
         norm.values.iter().for_each(|values| *own = values.to_f32());
         Ok(())
     })
@@ -112,7 +113,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
 
 impl<S: Simd> ModelExecutor for CpuExecutor<S> {
     fn write_weights(&mut self, update: &Decoder<Linear, Norm>) -> Result<(), ExecutorError> {
-        Ok(write(&mut self.decoder, update, &mut self.space.pool)?)
+        Ok(write(self.space.s, &mut self.decoder, update, &mut self.space.pool)?)
     }
 
     fn sleep(&mut self, keep_weights: bool) -> Result<(), ExecutorError> {

@@ -6,7 +6,7 @@ use rollick_model::{DType, Linear, Output, Tensor};
 
 use crate::memory::{Arena, CpuError, Grid};
 use crate::pool::{Pool, share};
-use crate::simd::{LANES, Lanes};
+use crate::simd::{LANES, Lanes, Simd, vectorized};
 use crate::tile::F16Lanes;
 
 const HALF: usize = LANES / 2;
@@ -31,10 +31,10 @@ impl Matrix {
     }
 
     /// Nothing is rounded: the matrix takes the type that holds what it keeps and what it gets.
-    pub fn write(
+    pub fn write<S: Simd>(
         &mut self,
         linear: &Linear,
-        (pool, arena): &mut (&mut Pool, Arena),
+        (s, pool, arena): &mut (S, &mut Pool, Arena),
     ) -> Result<(), CpuError> {
         let mut outputs = linear.outputs(LANES);
         outputs.resize(self.panels * LANES, Output::default());
@@ -55,7 +55,7 @@ impl Matrix {
         pool.run(tasks, |task, _| {
             for panel in share(panels.len(), tasks, task) {
                 // SAFETY: each task has its own panels.
-                pack_panel(dtype, &panels[panel], unsafe { words.row(panel) });
+                pack_panel(*s, dtype, &panels[panel], unsafe { words.row(panel) });
             }
         });
         Ok(())
@@ -107,14 +107,14 @@ fn place(dtype: DType, lane: usize) -> usize {
     if dtype == DType::Bf16 { lane % HALF * 2 + lane / HALF } else { lane }
 }
 
-fn pack_panel(dtype: DType, outputs: &[Output; LANES], panel: &mut [u32]) {
+fn pack_panel<S: Simd>(s: S, dtype: DType, outputs: &[Output; LANES], panel: &mut [u32]) {
     let plain = |row: &Tensor| row.dtype == dtype && row.bytes.len().is_multiple_of(4);
     if outputs.iter().all(|output| output.weights.as_ref().is_some_and(plain)) {
         let mut rows = [&[][..]; LANES];
         for (lane, output) in outputs.iter().enumerate() {
             rows[place(dtype, lane)] = output.weights.expect("checked").bytes.as_chunks().0;
         }
-        return transpose(dtype, rows, panel.as_chunks_mut().0);
+        return vectorized!(s, transpose(s, dtype, rows, panel.as_chunks_mut().0));
     }
     for (lane, output) in outputs.iter().enumerate() {
         output.weights.iter().for_each(|weights| pack_lane(dtype, weights, lane, panel));
@@ -122,9 +122,13 @@ fn pack_panel(dtype: DType, outputs: &[Output; LANES], panel: &mut [u32]) {
 }
 
 /// Takes a word of each row at a time, which is one input in f32 and otherwise two.
-fn transpose(dtype: DType, rows: [&[[u8; 4]]; LANES], panel: &mut [[u32; LANES]]) {
+#[inline(always)]
+fn transpose<S: Simd>(s: S, dtype: DType, rows: [&[[u8; 4]]; LANES], panel: &mut [[u32; LANES]]) {
     let rows = rows.map(|row| &row[..panel.len()]);
+    let next = rows[LANES - 1].as_ptr_range().end.cast::<u8>();
     for (index, packed) in panel.iter_mut().enumerate() {
+        // The rows are too short for the hardware to fetch ahead. The next sixteen follow them.
+        s.prefetch(next.wrapping_add(index * size_of_val(packed)));
         let word = |row: usize| u32::from_le_bytes(rows[row][index]);
         if dtype == DType::F32 {
             *packed = from_fn(word);

@@ -34,7 +34,7 @@ struct Row {
 
 /// Everything that steps write, made once.
 pub(crate) struct Workspace<S> {
-    s: S,
+    pub s: S,
     config: ModelConfig,
     pub pool: Pool,
     pub cache: Arc<KvCache>,

@@ -23,7 +23,7 @@ def import_tensors(weights: NamedTensors, *, stable: bool = False) -> list[_nati
 def convert_each(
     weights: NamedTensors, convert: Callable[[str, Any], T]
 ) -> Iterator[tuple[str, T]]:
-    """Gives `convert` each name and its DLPack tensor, and names the tensor in what it raises."""
+    """Gives `convert` each name and its tensor, and names the tensor in what it raises."""
     if isinstance(weights, str | bytes) or not isinstance(weights, Iterable):
         kind = type(weights).__name__
         raise TypeError(f"weights must be a model, a mapping or (name, tensor) pairs, not {kind}")
@@ -32,14 +32,15 @@ def convert_each(
             raise TypeError(f"item {index} of the weights is not a (name, tensor) pair")
         name, tensor = pair
         try:
-            yield name, convert(name, _exportable(tensor))
+            yield name, convert(name, tensor)
         except TypeError as error:
             raise TypeError(f"tensor {name!r}: {error}") from error
         except (BufferError, ValueError) as error:
             raise ValueError(f"tensor {name!r}: {error}") from error
 
 
-def _exportable(tensor: Any) -> Any:
+def exportable(tensor: Any) -> Any:
+    """A DLPack tensor. One of torch's is then whole, and on the host."""
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"a {type(tensor).__name__} does not support DLPack")
     if not ((torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor)):
@@ -52,6 +53,8 @@ def _exportable(tensor: Any) -> Any:
 
 
 def _import(name: str, tensor: Any, stage: bool) -> _native.Tensor:
+    # What comes from a GPU is a copy already.
+    tensor, stage = exportable(tensor), stage and not getattr(tensor, "is_cuda", False)
     if tensor.__dlpack_device__()[0] != _HOST[0]:
         capsule = tensor.__dlpack__(max_version=(1, 0), dl_device=_HOST, copy=True)
         return _native.Tensor(name, capsule, False)

@@ -26,7 +26,7 @@ fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
     let mut slot_inits =
         vec![SlotInit { slot: 0, selection, seed: 1, prompt: [0].into(), output: vec![] }];
     let mut position = 0;
-    for rows in [1, 2, 3, 4, 5, 6, 7, 11, 90, 1] {
+    for rows in [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 90, 1] {
         let plan = StepPlan {
             slot_inits: std::mem::take(&mut slot_inits),
             chunks: vec![Chunk { slot: 0, position, rows: 0..rows, blocks: 0..16 }],
@@ -50,6 +50,8 @@ fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
 fn every_instruction_set_gives_the_bits_on_record() {
     let models = [
         (DType::Bf16, json!({"attention_bias": true, "head_dim": 64})),
+        (DType::Bf16, json!({"num_attention_heads": 2, "head_dim": 128})),
+        (DType::F32, json!({"num_attention_heads": 4, "head_dim": 96})),
         (DType::F16, json!({"model_type": "qwen3", "num_attention_heads": 4, "head_dim": 40})),
         (
             DType::F32,
@@ -64,6 +66,6 @@ fn every_instruction_set_gives_the_bits_on_record() {
     for isa in Isa::all() {
         let digest = models.iter().fold(0, |so_far, (model, _)| digest(model, isa, so_far));
         println!("ran {}", isa.name());
-        assert_eq!((NUMERICS, digest), ("cpu-1", 13802052322669536417), "{}", isa.name());
+        assert_eq!((NUMERICS, digest), ("cpu-1", 2947355299323527625), "{}", isa.name());
     }
 }

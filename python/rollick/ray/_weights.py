@@ -8,7 +8,7 @@ import numpy as np
 import ray
 
 from .. import _live_model
-from .._tensors import convert_each
+from .._tensors import convert_each, exportable
 
 # Names, and references to `Stored`.
 Refs: TypeAlias = dict[str, Any]
@@ -59,7 +59,7 @@ def store(weights: Any) -> Refs:
     if _live_model.is_model(weights):
         weights = _live_model.iter_weights(weights)
     refs: Refs = {}
-    for name, stored in convert_each(weights, lambda _, tensor: _as_array(tensor)):
+    for name, stored in convert_each(weights, lambda _, tensor: _as_array(exportable(tensor))):
         if name in refs:
             raise ValueError(f"tensor {name!r}: it is given twice")
         refs[name] = ray.put(stored)

@@ -98,7 +98,7 @@ impl Worker {
             self.operate()?;
             self.plan()?;
             if !self.scheduler.awaits_output() && self.operations.will_drop_kv() {
-                // The requests that it waits for lack the blocks that it would take from transfers.
+                // Its requests cannot run, and may lack only the blocks of exports that it will drop.
                 self.results.holds.revoke_exports(&mut self.scheduler);
                 self.plan()?;
             }

@@ -173,13 +173,8 @@ class Engine:
 
     def score(self, token_id_lists: Iterable[TokenIds], top_k: int = 0) -> list[Score]:
         """The raw logprob of each token from the second on, and the `top_k` likeliest there."""
-        scores = []
-        for output in self.generate(token_id_lists, max_tokens=0, prompt_logprobs=top_k):
-            token_ids, logprobs = output.prompt_token_ids, output.prompt_logprobs or []
-            if output.completions[0].finish_reason == "abort":
-                raise _native.EngineError(f"prompt {output.index}: scoring was aborted")
-            scores.append(Score(token_ids, logprobs, output.prompt_top_logprobs))
-        return scores
+        outputs = self.generate(token_id_lists, max_tokens=0, prompt_logprobs=top_k)
+        return [score_of(output) for output in outputs]
 
     def update_weights(self, weights: NamedTensors | Any, *, version: str | None = None) -> None:
         """Replaces some or all of the weights, or on an error none, and drops cached prefixes.
@@ -244,3 +239,9 @@ def _tensors_of(weights: NamedTensors | Any) -> list[_native.Tensor]:
     if _live_model.is_model(weights):
         return import_tensors(_live_model.iter_weights(weights), stable=True)
     return import_tensors(weights)
+
+
+def score_of(output: RequestOutput) -> Score:
+    if output.completions[0].finish_reason == "abort":
+        raise _native.EngineError(f"prompt {output.index}: scoring was aborted")
+    return Score(output.prompt_token_ids, output.prompt_logprobs or [], output.prompt_top_logprobs)

@@ -6,9 +6,7 @@ import torch
 
 from .._engine import Engine
 from .._live_model import unwrap
-
-# The first rollout comes before the optimizer has allocated its state.
-_SHARE_OF_GPU = 0.3
+from .._placement import device_for, placed, shares_gpu
 
 
 class Mirror:
@@ -19,12 +17,11 @@ class Mirror:
         self._started_with: object = None
 
     def device(self, model: Any) -> str:
-        device = str(self.settings.get("device", "auto"))
-        return _gpu_of(model) or "cpu" if device == "auto" else device
+        return device_for(self.settings, _device_of(model))
 
     def refresh(self, model: Any, *, graphs: bool, max_num_seqs: int | None) -> Engine:
         """Reads each weight once, start or not, so that ZeRO-3 ranks gather in step."""
-        settings = self.settings | {"device": self.device(model)}
+        settings = placed(self.settings, _device_of(model))
         if not settings["device"].startswith("cpu"):
             settings["no_graphs"] = not graphs
         if max_num_seqs is not None:
@@ -32,8 +29,6 @@ class Mirror:
         if self._shares_gpu(model):
             # Torch keeps what the backward pass freed, where the engine cannot allocate it.
             torch.cuda.empty_cache()
-            if "kv_cache_tokens" not in settings:
-                settings.setdefault("gpu_memory_utilization", _SHARE_OF_GPU)
         inner = unwrap(model)
         start = (settings, inner, next(inner.parameters()).dtype)
         if self.engine is None or start != self._started_with:
@@ -57,10 +52,8 @@ class Mirror:
             engine.close()
 
     def _shares_gpu(self, model: Any) -> bool:
-        device = self.device(model)
-        return _gpu_of(model) == ("cuda:0" if device == "cuda" else device)
+        return shares_gpu(self.settings, _device_of(model))
 
 
-def _gpu_of(model: Any) -> str | None:
-    device = next(unwrap(model).parameters()).device
-    return str(device) if device.type == "cuda" else None
+def _device_of(model: Any) -> Any:
+    return next(unwrap(model).parameters()).device

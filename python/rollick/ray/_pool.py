@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import ray
 
 from .. import _live_model
+from .._engine import score_of
 from .._native import EngineError, random_seed
 from .._outputs import EngineInfo, RequestOutput, Score, Stats
 from .._params import SamplingParams, params_as_json
@@ -164,10 +165,8 @@ class EnginePool:
 
     def score(self, token_id_lists: Iterable[TokenIds], top_k: int = 0) -> list[Score]:
         """As `Engine.score`."""
-        return [
-            Score(output.prompt_token_ids, output.prompt_logprobs or [], output.prompt_top_logprobs)
-            for output in self.generate(token_id_lists, max_tokens=0, prompt_logprobs=top_k)
-        ]
+        outputs = self.generate(token_id_lists, max_tokens=0, prompt_logprobs=top_k)
+        return [score_of(output) for output in outputs]
 
     def update_weights(self, weights: NamedTensors | Any, *, version: str | None = None) -> None:
         """As `Engine.update_weights`, on every actor or on none. Replacements get it too."""

@@ -12,11 +12,9 @@ from transformers import TrainerCallback
 from .._engine import Engine
 from .._native import EngineError, derive_seed
 from .._params import SamplingParams
+from .._placement import placed, shares_gpu
 from ._gap import log_gaps
 from ._sampling import sampling_params
-
-# The engine starts before the optimizer's state exists, so what is free then will not stay free.
-_SHARE_OF_GPU = 0.3
 
 
 class Rollout:
@@ -98,9 +96,8 @@ class Rollout:
             # Torch keeps what the backward pass freed, where the engine cannot allocate it.
             torch.cuda.empty_cache()
         if self._engine is None:
-            settings = self._settings | {"device": self._device(), "weight_version": version}
-            if self._shares_gpu() and "kv_cache_tokens" not in settings:
-                settings.setdefault("gpu_memory_utilization", _SHARE_OF_GPU)
+            settings = placed(self._settings, trainer.accelerator.device)
+            settings["weight_version"] = version
             tokenizer = trainer.processing_class if needs_tokenizer else None
             self._engine = Engine.from_transformers(trainer.model, tokenizer, **settings)
             return
@@ -109,21 +106,9 @@ class Rollout:
         if not unchanged:
             self._engine.update_weights(trainer.model, version=version)
 
-    def _device(self) -> str:
-        own, device = self._trainer.accelerator.device, str(self._settings.get("device", "auto"))
-        if device != "auto":
-            return device
-        # The engine's own `auto` would put every rank on GPU 0.
-        return str(own) if own.type == "cuda" else "cpu"
-
-    def _shares_gpu(self) -> bool:
-        own = self._trainer.accelerator.device
-        kind, _, index = self._device().partition(":")
-        on_gpus = own.type == "cuda" and kind == "cuda"
-        return on_gpus and int(index or 0) == int(own.index or 0)
-
     def _rest(self) -> None:
-        if self._shares_gpu() if self._sleep is None else self._sleep:
+        own = self._trainer.accelerator.device
+        if shares_gpu(self._settings, own) if self._sleep is None else self._sleep:
             # The next batch of an evaluation needs the same weights again.
             self.engine.sleep(level=2 if self._trainer.model.training else 1)
 

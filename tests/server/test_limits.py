@@ -1,8 +1,4 @@
-"""Each stated limit, just past its bound, on a server that has little memory to spare.
-
-Two are left out, since it takes a gibibyte to reach them: the prompt tokens of all unanswered
-requests, and the results of one prompt.
-"""
+"""Each stated limit, just past its bound, on a server that has little memory to spare."""
 
 import contextlib
 import json
@@ -80,6 +76,29 @@ def test_a_queue_full_to_the_last_sample_refuses_one_more(capped):
         assert_refused(capped.post(request(GENERATE)), 503, None, "queue is full")
     wait_for_requests(capped, 0)
     capped.ok("/resume", {})
+
+
+def test_a_queue_full_of_prompt_tokens_refuses_one_more(start_capped):
+    prompts, length = 1024, 8192
+    body = json.dumps({"prompt": [[1] * length] * prompts}).encode()
+    jobs = 2**28 // (prompts * length)
+    with start_capped(spare=1536 * MIB) as server:
+        server.ok("/pause", {"mode": "keep"})
+        with contextlib.ExitStack() as waiting:
+            for job in range(jobs):
+                waiting.enter_context(server.send(COMPLETIONS, body))
+                wait_for_requests(server, job + 1)
+            assert_refused(server.post({"token_ids": [1]}), 503, None, f"{2**28} prompt tokens")
+        wait_for_requests(server, 0)
+        server.ok("/resume", {})
+        server.generate([1], max_tokens=1)
+
+
+def test_the_results_of_a_prompt_may_not_pass_a_gibibyte(start_capped):
+    body = request(GENERATE, n=MAX_N, max_tokens=64, ignore_eos=True, logprobs=256)
+    with start_capped(spare=1536 * MIB) as server:
+        assert_refused(server.post(body), 400, None, "1 GiB")
+        server.generate([1], max_tokens=1)
 
 
 def test_a_prompt_must_be_shorter_than_the_context(start_capped):

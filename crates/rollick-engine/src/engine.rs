@@ -97,7 +97,8 @@ impl Engine {
             std::panic::resume_unwind(thread.join().expect_err("only a panic sends nothing"));
         };
         let (info, tokenizer, schema) = outcome?;
-        let (tokenizer, arrivals) = (tokenizer.map(Arc::new), AtomicU64::new(0));
+        let tokenizer = tokenizer.map(|own| Arc::new(own.for_context(info.limits.max_model_len)));
+        let arrivals = AtomicU64::new(0);
         Ok(Self { info, tokenizer, schema, commands, arrivals, board, thread: Some(thread) })
     }
 

@@ -14,8 +14,6 @@ use crate::metrics::Metrics;
 use crate::queue::Queue;
 use crate::routes::Controls;
 
-/// Text longer than this for each token of the context is refused without being tokenized.
-const MAX_BYTES_PER_TOKEN: usize = 64;
 /// How many different ignored fields are logged.
 const MAX_WARNINGS: usize = 256;
 
@@ -68,20 +66,6 @@ impl App {
         text: &str,
         add_special_tokens: bool,
     ) -> Result<Vec<u32>, ApiError> {
-        let most = self
-            .engine
-            .info()
-            .limits
-            .max_model_len
-            .saturating_mul(MAX_BYTES_PER_TOKEN)
-            .max(1 << 20);
-        if text.len() > most {
-            let problem = format!(
-                "has {} bytes of text, far past the context; the limit is {most}",
-                text.len()
-            );
-            return Err(ApiError::bad_request(param, &problem));
-        }
         let tokenizer = self.tokenizer(param)?;
         let ids = if add_special_tokens {
             tokenizer.encode_prompt(text)

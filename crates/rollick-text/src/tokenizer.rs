@@ -8,12 +8,16 @@ use crate::config::{Config, read_if_present};
 use crate::piece::{Spelling, Utf8Joiner};
 use crate::{TextError, ToolFormat};
 
+/// Far more than any real text averages.
+const MAX_BYTES_PER_TOKEN: usize = 64;
+
 /// The tokenizer and chat templates of a model folder.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     spelling: Spelling,
     chat: Chat,
     eos_token_id: Option<u32>,
+    max_text_bytes: usize,
 }
 
 impl Tokenizer {
@@ -29,7 +33,14 @@ impl Tokenizer {
             Spelling::of(inner.get_decoder()).map_err(|error| TextError::load(&path, error))?;
         let eos = config.named_tokens.get("eos_token");
         let eos_token_id = eos.and_then(|token| inner.token_to_id(&token.content));
-        Ok(Some(Self { inner, spelling, chat: Chat::new(config), eos_token_id }))
+        let chat = Chat::new(config);
+        Ok(Some(Self { inner, spelling, chat, eos_token_id, max_text_bytes: usize::MAX }))
+    }
+
+    /// Has it refuse text far past a context of `tokens`, and over 1 MiB. Encoding takes many
+    /// times the text's memory.
+    pub fn for_context(self, tokens: usize) -> Self {
+        Self { max_text_bytes: tokens.saturating_mul(MAX_BYTES_PER_TOKEN).max(1 << 20), ..self }
     }
 
     pub fn eos_token_id(&self) -> Option<u32> {
@@ -44,6 +55,9 @@ impl Tokenizer {
 
     /// Never truncates or pads, whatever tokenizer.json says.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TextError> {
+        if text.len() > self.max_text_bytes {
+            return Err(TextError::TooLong { bytes: text.len(), most: self.max_text_bytes });
+        }
         match self.inner.encode_fast(text, add_special_tokens) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),
             Err(error) => Err(TextError::Encode(error.to_string())),

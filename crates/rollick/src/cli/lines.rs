@@ -21,6 +21,8 @@ pub struct Lines {
     utf16: bool,
     max_bytes: usize,
     number: u64,
+    /// The last line was too long. Its rest is skipped only if the caller goes on.
+    mid_line: bool,
 }
 
 impl Lines {
@@ -38,10 +40,14 @@ impl Lines {
         let (source, utf16) = open().with_context(|| format!("cannot read {name}"))?;
         // UTF-8 passes through, so that invalid bytes are seen and not replaced.
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(source);
-        Ok(Self { name, reader: Box::new(BufReader::new(decoded)), utf16, max_bytes, number: 0 })
+        let reader = Box::new(BufReader::new(decoded));
+        Ok(Self { name, reader, utf16, max_bytes, number: 0, mid_line: false })
     }
 
     fn read(&mut self) -> io::Result<Option<Line>> {
+        if self.mid_line {
+            self.reader.skip_until(b'\n')?;
+        }
         loop {
             let mut bytes = Vec::new();
             let most = self.max_bytes as u64 + 1;
@@ -49,8 +55,8 @@ impl Lines {
                 return Ok(None);
             }
             self.number += 1;
-            let text = if bytes.len() > self.max_bytes && !bytes.ends_with(b"\n") {
-                self.reader.skip_until(b'\n')?;
+            self.mid_line = bytes.len() > self.max_bytes && !bytes.ends_with(b"\n");
+            let text = if self.mid_line {
                 let mib = self.max_bytes >> 20;
                 Err(format!("it is over the limit of {mib} MiB; put one JSON object on each line"))
             } else {

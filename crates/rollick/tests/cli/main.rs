@@ -4,6 +4,8 @@ mod bench;
 mod faults;
 mod flags;
 mod help;
+#[cfg(target_os = "linux")]
+mod limits;
 mod models;
 mod prompt;
 mod prompt_files;

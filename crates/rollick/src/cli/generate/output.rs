@@ -70,11 +70,17 @@ impl Output {
         let failed = || format!("cannot read {}", self.path.display());
         (&self.file).rewind().with_context(failed)?;
         let mut reader = BufReader::new(&self.file);
-        Ok(iter::from_fn(move || {
+        let mut read = move || {
             let mut line = Vec::new();
-            let read = reader.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line);
-            read.map(|len| (len > 0).then_some(line)).with_context(failed).transpose()
-        }))
+            reader.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line)?;
+            ensure!(
+                line.len() <= MAX_LINE_BYTES || line.ends_with(b"\n"),
+                "a line is over the limit of {} MiB, so it is not a rollout",
+                MAX_LINE_BYTES >> 20
+            );
+            Ok((!line.is_empty()).then_some(line))
+        };
+        Ok(iter::from_fn(move || read().with_context(failed).transpose()))
     }
 
     /// Drops an unfinished line.

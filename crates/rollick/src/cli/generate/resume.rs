@@ -37,7 +37,7 @@ pub fn prepare(output: &Output, plan: &Plan) -> Result<u64> {
     let (mut done, mut whole_bytes, mut cut) = (0, 0, false);
     for line in output.lines()? {
         let (line, expected) = (line?, planned.next().transpose()?);
-        ensure!(!cut, "{}: it is too long to be a rollout", refusal(output, done + 1));
+        ensure!(!cut, "{}: another program is writing it", refusal(output, done + 1));
         check_line(&line, expected.as_ref(), plan).with_context(|| refusal(output, done + 1))?;
         cut = !line.ends_with(b"\n");
         if !cut {

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from harness import REAL_MODEL, ROOT, serve
+from harness import ROOT, serve
 from safetensors.torch import load_file, save_file
 from tiny_models import VOCAB_SIZE, edit_config, save_tiny
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -38,11 +38,11 @@ def assert_matches_transformers(model, prompt, new_tokens=40):
     assert error.max() <= 2e-3
 
 
-def test_a_real_model_past_1000_tokens():
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(REAL_MODEL)
+def test_a_real_model_past_1000_tokens(real_model):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(real_model)
     prompt = tokenizer.encode((ROOT / "LICENSE").read_text())[:1200]
     assert len(prompt) == 1200
-    assert_matches_transformers(REAL_MODEL, prompt, new_tokens=100)
+    assert_matches_transformers(real_model, prompt, new_tokens=100)
 
 
 FAMILIES = {

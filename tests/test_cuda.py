@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from harness import REAL_MODEL, ROOT, serve
+from harness import ROOT, serve
 from tiny_models import VOCAB_SIZE, save_tiny
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -52,10 +52,10 @@ def test_a_tiny_model_of_each_family(tmp_path, family):
     assert_as_accurate_as_bf16(save_tiny(tmp_path, **FAMILIES[family]), prompt, 40)
 
 
-def test_a_real_model():
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(REAL_MODEL)
+def test_a_real_model(real_model):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(real_model)
     prompt = tokenizer.encode((ROOT / "LICENSE").read_text())[:126]
-    assert_as_accurate_as_bf16(REAL_MODEL, prompt, 3)
+    assert_as_accurate_as_bf16(real_model, prompt, 3)
 
 
 @pytest.mark.parametrize(("flags", "graph", "eager"), [([], 9, 1), (["--no-graphs"], 0, 10)])

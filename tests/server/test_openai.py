@@ -4,7 +4,6 @@ import openai
 import pytest
 from api import HELLO, logprobs_of
 from chat_models import BOS, EOS
-from harness import REAL_MODEL
 from transformers import PreTrainedTokenizerFast
 
 # The client marks plain completions as deprecated, and trainers still use them.
@@ -156,10 +155,10 @@ def test_the_key_guards_every_route_but_health_and_metrics(start):
         assert "sesame" not in server.log
 
 
-def test_a_real_model_answers_a_streamed_chat(start):
+def test_a_real_model_answers_a_streamed_chat(start, real_model):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     with (
-        start(model=REAL_MODEL) as server,
+        start(model=real_model) as server,
         openai.OpenAI(base_url=server.url + "/v1", api_key="unused") as client,
     ):
         chunks = list(
@@ -174,7 +173,7 @@ def test_a_real_model_answers_a_streamed_chat(start):
         )
     text = "".join(chunk.choices[0].delta.content for chunk in chunks)
     assert text == "The capital of France is Paris"
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(REAL_MODEL)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(real_model)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert chunks[0].prompt_token_ids == prompt
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::{DType, ModelConfig};
 
@@ -34,6 +34,13 @@ impl TinyModel {
         model.randomize(&ModelConfig::load(dir).expect("a valid config"), seed);
         model.save(dir);
         model
+    }
+
+    /// The default model in f32 with a [`byte_level_tokenizer`], saved in `dir`.
+    pub fn with_tokenizer(dir: &Path) -> Self {
+        std::fs::write(dir.join("tokenizer.json"), byte_level_tokenizer().to_string())
+            .expect("a writable folder");
+        Self::create(dir, DType::F32, 0, json!({"vocab_size": 258}))
     }
 
     fn randomize(&mut self, config: &ModelConfig, seed: u64) {
@@ -95,4 +102,29 @@ impl TinyModel {
         std::fs::write(dir.join("config.json"), self.config.to_string())
             .expect("a writable folder");
     }
+}
+
+/// A `tokenizer.json` whose ids 0 to 255 are the bytes, 256 is `<s>` and 257 is `</s>`.
+pub fn byte_level_tokenizer() -> Value {
+    let mut spare = '\u{100}'..;
+    let bytes = (0..=255u8).map(char::from).map(|c| {
+        let printable = !c.is_control() && !c.is_whitespace() && c != '\u{AD}';
+        if printable { c } else { spare.next().expect("an endless range") }.to_string()
+    });
+    let tokens = bytes.chain(["<s>".into(), "</s>".into()]);
+    let vocab: Map<_, _> = tokens.zip(0..).map(|(token, id)| (token, json!(id))).collect();
+    let stage = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+    let sequence = json!({"Sequence": {"id": "A", "type_id": 0}});
+    json!({
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+        "pre_tokenizer": stage,
+        "decoder": stage,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, sequence],
+            "pair": [sequence],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}},
+        },
+    })
 }

@@ -1,10 +1,15 @@
 //! Rollick samples completions from a language model for reinforcement learning: fast, from the
 //! exact distribution, and with the same bits whenever a sample is replayed.
 //!
+//! Here `model` is a folder, or a name such as `"HuggingFaceTB/SmolLM2-135M-Instruct"`:
+//!
 //! ```
 //! use rollick::{EngineConfig, Request, SamplingParams};
 //!
-//! let engine = rollick::load("HuggingFaceTB/SmolLM2-135M-Instruct", &EngineConfig::default())?;
+//! # let dir = tempfile::tempdir()?;
+//! # rollick_model::testing::TinyModel::with_tokenizer(dir.path());
+//! # let model = dir.path().to_str().unwrap();
+//! let engine = rollick::load(model, &EngineConfig::default())?;
 //! let prompt = engine.tokenizer().expect("a tokenizer").encode("The sky is", true)?;
 //! let params = SamplingParams { n: 4, max_tokens: Some(8), ..Default::default() };
 //! let output = engine.generate(Request::new(prompt.clone(), params.clone()))?;
@@ -28,15 +33,19 @@
 //!
 //! use rollick::{DType, EngineConfig, NamedTensor, Request, SamplingParams, WeightUpdate};
 //!
-//! let engine = rollick::load("HuggingFaceTB/SmolLM2-135M-Instruct", &EngineConfig::default())?;
+//! # let dir = tempfile::tempdir()?;
+//! # rollick_model::testing::TinyModel::with_tokenizer(dir.path());
+//! # let model = dir.path().to_str().unwrap();
+//! let engine = rollick::load(model, &EngineConfig::default())?;
 //! let request = Request::new(vec![1], SamplingParams { max_tokens: Some(2), ..Default::default() });
 //! let before = engine.submit(request.clone())?;
 //!
+//! let hidden_size = 48;
 //! let norm = NamedTensor {
 //!     name: "model.norm.weight".into(),
 //!     dtype: DType::F32,
-//!     shape: vec![576],
-//!     data: Arc::new(1f32.to_le_bytes().repeat(576)),
+//!     shape: vec![hidden_size],
+//!     data: Arc::new(1f32.to_le_bytes().repeat(hidden_size)),
 //! };
 //! let version = Some("step-1".into());
 //! engine.update_weights(WeightUpdate { tensors: vec![norm], version, ..Default::default() })?.wait()?;

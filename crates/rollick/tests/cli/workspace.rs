@@ -6,8 +6,8 @@ use std::process::{Command, Output};
 
 use rollick::{Completion, Engine, EngineConfig, Request, SamplingParams};
 use rollick_model::DType;
-use rollick_model::testing::TinyModel;
-use serde_json::{Map, Value, json};
+use rollick_model::testing::{TinyModel, byte_level_tokenizer};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// Ids 0 to 255 are the bytes.
@@ -165,28 +165,4 @@ pub fn column(lines: &[Value], key: &str) -> Value {
 /// BOS, then the text.
 pub fn tokens(text: &str) -> Vec<u32> {
     [BOS].into_iter().chain(text.bytes().map(u32::from)).collect()
-}
-
-fn byte_level_tokenizer() -> Value {
-    let mut spare = '\u{100}'..;
-    let bytes = (0..=255u8).map(char::from).map(|c| {
-        let printable = !c.is_control() && !c.is_whitespace() && c != '\u{AD}';
-        if printable { c } else { spare.next().unwrap() }.to_string()
-    });
-    let tokens = bytes.chain(["<s>".into(), "</s>".into()]);
-    let vocab: Map<_, _> = tokens.zip(0..).map(|(token, id)| (token, json!(id))).collect();
-    let stage = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
-    let sequence = json!({"Sequence": {"id": "A", "type_id": 0}});
-    json!({
-        "version": "1.0",
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
-        "pre_tokenizer": stage,
-        "decoder": stage,
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, sequence],
-            "pair": [sequence],
-            "special_tokens": {"<s>": {"id": "<s>", "ids": [BOS], "tokens": ["<s>"]}},
-        },
-    })
 }

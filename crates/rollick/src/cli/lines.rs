@@ -47,21 +47,21 @@ impl Lines {
     fn read(&mut self) -> io::Result<Option<Line>> {
         if self.mid_line {
             self.reader.skip_until(b'\n')?;
+            self.mid_line = false;
         }
         loop {
-            let mut bytes = Vec::new();
-            let most = self.max_bytes as u64 + 1;
-            if self.reader.by_ref().take(most).read_until(b'\n', &mut bytes)? == 0 {
-                return Ok(None);
-            }
-            self.number += 1;
-            self.mid_line = bytes.len() > self.max_bytes && !bytes.ends_with(b"\n");
-            let text = if self.mid_line {
-                let mib = self.max_bytes >> 20;
-                Err(format!("it is over the limit of {mib} MiB; put one JSON object on each line"))
-            } else {
-                self.decode(&bytes)
+            let text = match read_line(&mut self.reader, self.max_bytes)? {
+                RawLine::End => return Ok(None),
+                RawLine::Bytes(bytes) => self.decode(&bytes),
+                RawLine::TooLong => {
+                    self.mid_line = true;
+                    Err(format!(
+                        "it is over the limit of {} MiB; put one JSON object on each line",
+                        self.max_bytes >> 20
+                    ))
+                }
             };
+            self.number += 1;
             if !text.as_ref().is_ok_and(String::is_empty) {
                 return Ok(Some(Line { number: self.number, text }));
             }
@@ -89,6 +89,24 @@ impl Iterator for Lines {
     fn next(&mut self) -> Option<Result<Line>> {
         self.read().with_context(|| format!("cannot read {}", self.name)).transpose()
     }
+}
+
+pub enum RawLine {
+    /// With its newline, if it has one.
+    Bytes(Vec<u8>),
+    /// The reader is left inside the line.
+    TooLong,
+    End,
+}
+
+/// The next line, which may have `max_bytes` before its newline.
+pub fn read_line(reader: &mut impl BufRead, max_bytes: usize) -> io::Result<RawLine> {
+    let mut bytes = Vec::new();
+    Ok(match reader.take(max_bytes as u64 + 1).read_until(b'\n', &mut bytes)? {
+        0 => RawLine::End,
+        len if len > max_bytes && !bytes.ends_with(b"\n") => RawLine::TooLong,
+        _ => RawLine::Bytes(bytes),
+    })
 }
 
 /// What is wrong with one line of `json`, without serde's "line 1", which is not the file's.

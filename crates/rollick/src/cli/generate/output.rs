@@ -1,12 +1,13 @@
 //! The rollout file of a run: never overwritten, held by one run at a time, and unbuffered.
 
 use std::fs::{File, TryLockError};
-use std::io::{BufRead, BufReader, ErrorKind, Read, Seek, Write};
+use std::io::{BufReader, ErrorKind, Seek, Write};
 use std::iter;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::cli::lines::{RawLine, read_line};
 use crate::cli::rollout::MAX_LINE_BYTES;
 
 pub struct Output {
@@ -70,15 +71,13 @@ impl Output {
         let failed = || format!("cannot read {}", self.path.display());
         (&self.file).rewind().with_context(failed)?;
         let mut reader = BufReader::new(&self.file);
-        let mut read = move || {
-            let mut line = Vec::new();
-            reader.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line)?;
-            ensure!(
-                line.len() <= MAX_LINE_BYTES || line.ends_with(b"\n"),
+        let mut read = move || match read_line(&mut reader, MAX_LINE_BYTES)? {
+            RawLine::Bytes(line) => Ok(Some(line)),
+            RawLine::End => Ok(None),
+            RawLine::TooLong => bail!(
                 "a line is over the limit of {} MiB, so it is not a rollout",
                 MAX_LINE_BYTES >> 20
-            );
-            Ok((!line.is_empty()).then_some(line))
+            ),
         };
         Ok(iter::from_fn(move || read().with_context(failed).transpose()))
     }

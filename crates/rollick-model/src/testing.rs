@@ -36,11 +36,13 @@ impl TinyModel {
         model
     }
 
-    /// The default model in f32 with a [`byte_level_tokenizer`], saved in `dir`.
-    pub fn with_tokenizer(dir: &Path) -> Self {
+    /// As [`create`](Self::create) in f32, with a tokenizer whose ids 0 to 255 are the bytes, 256
+    /// is `<s>` and 257 is `</s>`.
+    pub fn with_tokenizer(dir: &Path, seed: u64, mut overrides: Value) -> Self {
         std::fs::write(dir.join("tokenizer.json"), byte_level_tokenizer().to_string())
             .expect("a writable folder");
-        Self::create(dir, DType::F32, 0, json!({"vocab_size": 258}))
+        overrides["vocab_size"] = json!(258);
+        Self::create(dir, DType::F32, seed, overrides)
     }
 
     fn randomize(&mut self, config: &ModelConfig, seed: u64) {
@@ -104,8 +106,7 @@ impl TinyModel {
     }
 }
 
-/// A `tokenizer.json` whose ids 0 to 255 are the bytes, 256 is `<s>` and 257 is `</s>`.
-pub fn byte_level_tokenizer() -> Value {
+fn byte_level_tokenizer() -> Value {
     let mut spare = '\u{100}'..;
     let bytes = (0..=255u8).map(char::from).map(|c| {
         let printable = !c.is_control() && !c.is_whitespace() && c != '\u{AD}';

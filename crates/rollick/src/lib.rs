@@ -7,7 +7,7 @@
 //! use rollick::{EngineConfig, Request, SamplingParams};
 //!
 //! # let dir = tempfile::tempdir()?;
-//! # rollick_model::testing::TinyModel::with_tokenizer(dir.path());
+//! # rollick_model::testing::TinyModel::with_tokenizer(dir.path(), 0, serde_json::json!({}));
 //! # let model = dir.path().to_str().unwrap();
 //! let engine = rollick::load(model, &EngineConfig::default())?;
 //! let prompt = engine.tokenizer().expect("a tokenizer").encode("The sky is", true)?;
@@ -34,7 +34,7 @@
 //! use rollick::{DType, EngineConfig, NamedTensor, Request, SamplingParams, WeightUpdate};
 //!
 //! # let dir = tempfile::tempdir()?;
-//! # rollick_model::testing::TinyModel::with_tokenizer(dir.path());
+//! # rollick_model::testing::TinyModel::with_tokenizer(dir.path(), 0, serde_json::json!({}));
 //! # let model = dir.path().to_str().unwrap();
 //! let engine = rollick::load(model, &EngineConfig::default())?;
 //! let request = Request::new(vec![1], SamplingParams { max_tokens: Some(2), ..Default::default() });

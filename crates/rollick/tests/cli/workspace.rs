@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 
 use rollick::{Completion, Engine, EngineConfig, Request, SamplingParams};
-use rollick_model::DType;
-use rollick_model::testing::{TinyModel, byte_level_tokenizer};
+use rollick_model::testing::TinyModel;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -41,13 +40,11 @@ impl Workspace {
 
     pub fn add_model(&self, name: &str, seed: u64) -> TinyModel {
         fs::create_dir_all(self.path(name)).unwrap();
-        self.write(&format!("{name}/tokenizer.json"), byte_level_tokenizer().to_string());
         let config = json!({"bos_token": "<s>", "eos_token": "</s>"});
         self.write(&format!("{name}/tokenizer_config.json"), config.to_string());
         self.write(&format!("{name}/chat_template.jinja"), TEMPLATE);
-        let config =
-            json!({"vocab_size": 258, "eos_token_id": EOS, "max_position_embeddings": CONTEXT});
-        TinyModel::create(&self.path(name), DType::F32, seed, config)
+        let config = json!({"eos_token_id": EOS, "max_position_embeddings": CONTEXT});
+        TinyModel::with_tokenizer(&self.path(name), seed, config)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

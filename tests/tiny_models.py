@@ -7,8 +7,23 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB_SIZE = 301
 
+# Overrides for `save_tiny`, with sizes that are no multiple of a vector.
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 52}
+DELTA_NET = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 40,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 22,
+}
+MIXTURE = {"model_type": "qwen3_moe", "mlp_only_layers": [1], "norm_topk_prob": True} | EXPERTS
+HYBRID = {"model_type": "qwen3_5_moe_text"} | DELTA_NET | EXPERTS | SHARED_EXPERT
 
-def save_tiny(folder, model_type="llama", dtype=torch.float32, max_shard_size="1GB", **overrides):
+
+def tiny_config(model_type="llama", **overrides):
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 96,
@@ -18,13 +33,25 @@ def save_tiny(folder, model_type="llama", dtype=torch.float32, max_shard_size="1
         "num_key_value_heads": 2,
         "max_position_embeddings": 512,
     }
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | overrides))
-    # The stock initialization has unit norms, zero biases and flat attention, which hide mistakes.
+    special = {"pad_token_id": None, "bos_token_id": 1} if model_type == "smollm3" else {}
+    return AutoConfig.for_model(model_type, **sizes | special | overrides)
+
+
+def randomize(model):
+    """The stock initialization has unit norms, zero biases and flat attention, which hide mistakes."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            spread = 1.5 / weight.shape[-1] ** 0.5 if weight.ndim == 2 else 0.2
+            spread = 1.5 / weight.shape[-1] ** 0.5 if weight.ndim > 1 else 0.2
             weight.normal_(1.0 if "norm" in name else 0.0, spread)
+            # A state must last for many tokens, or a wrong one would not show.
+            if name.endswith("A_log"):
+                weight.uniform_(-5.0, 0.0)
+    return model
+
+
+def save_tiny(folder, model_type="llama", dtype=torch.float32, max_shard_size="1GB", **overrides):
+    torch.manual_seed(0)
+    model = randomize(AutoModelForCausalLM.from_config(tiny_config(model_type, **overrides)))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
 

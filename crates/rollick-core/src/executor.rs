@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{BlockId, KvStore, Noise, Selection, Token};
+use crate::{BLOCK_SIZE, BlockId, KvStore, Noise, Selection, Token};
 
 /// The place, below `max_num_seqs`, where an executor keeps a running sample's selector state.
 pub type Slot = usize;
@@ -39,6 +39,28 @@ pub struct Capacity {
     pub max_in_flight: usize,
     /// The most [`StepPlan::steps`] may be.
     pub decode_steps: usize,
+    /// The blocks that one sample's recurrent state takes. Zero if the model has none.
+    pub state_blocks: usize,
+    /// The expert ids that [`StepOutput::routes`] has for each row. Zero if they are not recorded.
+    pub routes_per_row: usize,
+}
+
+impl Capacity {
+    /// One plan of one step at a time, for a model with neither state nor routes.
+    pub fn plain(kv_blocks: usize) -> Self {
+        Self { kv_blocks, max_in_flight: 1, decode_steps: 1, state_blocks: 0, routes_per_row: 0 }
+    }
+
+    /// The blocks that a lone sample may need beside its own KV: its state, the snapshot that it
+    /// starts from with that one's partial block, and the snapshot that it leaves.
+    pub fn reserved_blocks(&self) -> usize {
+        if self.state_blocks == 0 { 0 } else { 3 * self.state_blocks + 1 }
+    }
+
+    /// The most tokens of one sample.
+    pub fn max_context(&self) -> usize {
+        self.kv_blocks.saturating_sub(self.reserved_blocks()) * BLOCK_SIZE
+    }
 }
 
 /// What a device can do at best.
@@ -62,7 +84,7 @@ pub struct StepPlan {
     pub chunks: Vec<Chunk>,
     /// Each row's token. `None` is the one last picked in the chunk's slot, not yet collected.
     pub tokens: Vec<Option<u32>>,
-    /// The block tables of all chunks, end to end.
+    /// The block tables and state blocks of all chunks, end to end.
     pub blocks: Vec<BlockId>,
     /// Ascending by row, like the scores.
     pub picks: Vec<Pick>,
@@ -107,6 +129,9 @@ pub struct Chunk {
     pub rows: Range<usize>,
     /// Its block table in [`StepPlan::blocks`].
     pub blocks: Range<usize>,
+    /// The blocks of its recurrent state, also in [`StepPlan::blocks`]. They hold the state before
+    /// `position`, and get the one after the last row. At position 0, the executor clears them.
+    pub state: Range<usize>,
 }
 
 /// A row whose logits give a slot its next token.
@@ -134,6 +159,8 @@ pub struct StepOutput {
     /// Zero to [`StepPlan::steps`] tokens for each pick.
     pub picks: Vec<Vec<Result<Token, NonFinite>>>,
     pub scores: Vec<Result<Token, NonFinite>>,
+    /// The experts of each row of each step, [`Capacity::routes_per_row`] at a time.
+    pub routes: Vec<u16>,
     /// The steps were replays of a captured graph.
     pub graphed: bool,
 }

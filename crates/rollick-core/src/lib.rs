@@ -7,8 +7,10 @@ mod output;
 mod params;
 mod pool;
 mod request;
+mod routes;
 mod scheduler;
 mod sequence;
+mod state;
 
 pub use executor::{
     BlockCopy, Capacity, Ceilings, Chunk, Executor, ExecutorError, NonFinite, Pick, Score, Slot,

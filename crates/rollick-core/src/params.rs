@@ -71,6 +71,13 @@ pub struct SamplingParams {
     pub skip_special_tokens: bool,
     /// Keeps the stop string, or the token that stopped the sample, in the text.
     pub include_stop_str_in_output: bool,
+    /// Leaves this many prompt tokens out of the routed experts, as when an earlier turn has them.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub routed_experts_prompt_start: u32,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 impl Default for SamplingParams {
@@ -98,6 +105,7 @@ impl Default for SamplingParams {
             return_sampling_mask: false,
             skip_special_tokens: true,
             include_stop_str_in_output: false,
+            routed_experts_prompt_start: 0,
         }
     }
 }

@@ -5,9 +5,12 @@
 //!   are evicted least recently used first.
 //! - A key is a BLAKE3 chain over all the tokens up to some point in a block. Keys cannot be made to
 //!   collide, so a hit needs no comparison of tokens.
-//! - Every operation is O(1).
+//! - A recurrent state lives in blocks too, so one size bounds both. A cached one is a snapshot,
+//!   under the key of the tokens that it has seen. Evicting one of its blocks frees them all.
+//! - No operation's time grows with the pool.
 
-use std::collections::HashMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 
 use hashlink::LinkedHashSet;
 
@@ -41,6 +44,19 @@ struct Block {
     references: u32,
     /// A prompt's last block has one key for the prompt's end and, once full, one for its own.
     keys: Vec<PrefixKey>,
+    /// The snapshot that it is a part of.
+    snapshot: Option<PrefixKey>,
+}
+
+impl Block {
+    fn is_cached(&self) -> bool {
+        !self.keys.is_empty() || self.snapshot.is_some()
+    }
+}
+
+struct Snapshot {
+    position: usize,
+    blocks: Vec<BlockId>,
 }
 
 pub(crate) struct BlockPool {
@@ -51,13 +67,16 @@ pub(crate) struct BlockPool {
     empty: Vec<BlockId>,
     idle: LinkedHashSet<BlockId>,
     index: HashMap<PrefixKey, BlockId>,
+    snapshots: HashMap<PrefixKey, Snapshot>,
+    /// How many snapshots each position has, so that a lookup hashes only at those.
+    snapshot_positions: BTreeMap<usize, usize>,
 }
 
 impl BlockPool {
     /// With `max_idle` blocks idle, the pool evicts rather than touch new memory.
     pub fn new(capacity: usize, max_idle: usize) -> Self {
-        let (blocks, empty, idle, index) = Default::default();
-        Self { capacity, max_idle, blocks, empty, idle, index }
+        let (blocks, empty, idle, index, snapshots, snapshot_positions) = Default::default();
+        Self { capacity, max_idle, blocks, empty, idle, index, snapshots, snapshot_positions }
     }
 
     pub fn held(&self) -> usize {
@@ -87,10 +106,17 @@ impl BlockPool {
             for key in self.blocks[id as usize].keys.drain(..) {
                 self.index.remove(&key);
             }
+            if let Some(key) = self.blocks[id as usize].snapshot {
+                self.drop_snapshot(&key);
+            }
             id
         });
         self.blocks[id as usize].references = 1;
         id
+    }
+
+    pub fn allocate_many(&mut self, count: usize) -> Vec<BlockId> {
+        (0..count).map(|_| self.allocate()).collect()
     }
 
     /// Adds a reference to a held or idle block.
@@ -105,24 +131,59 @@ impl BlockPool {
         let block = &mut self.blocks[id as usize];
         block.references -= 1;
         match block.references {
-            0 if block.keys.is_empty() => self.empty.push(id),
+            0 if !block.is_cached() => self.empty.push(id),
             0 => _ = self.idle.insert(id),
             _ => {}
         }
+    }
+
+    pub fn share_all(&mut self, ids: &[BlockId]) {
+        ids.iter().for_each(|&id| self.share(id));
+    }
+
+    /// Last first, so that the cache evicts a chain from its end.
+    pub fn release_all(&mut self, ids: Vec<BlockId>) {
+        ids.into_iter().rev().for_each(|id| self.release(id));
     }
 
     pub fn lookup(&self, key: &PrefixKey) -> Option<BlockId> {
         self.index.get(key).copied()
     }
 
-    /// Offers a held block to the cache. False if another block already has that prefix.
+    /// Offers a held block to the cache. False if a held one already has that prefix. An idle one
+    /// gives way, since its eviction would cut the chain of a sample that still runs.
     pub fn publish(&mut self, key: PrefixKey, id: BlockId) -> bool {
-        let new = !self.index.contains_key(&key);
-        if new {
-            self.index.insert(key, id);
-            self.blocks[id as usize].keys.push(key);
+        if let Some(earlier) = self.lookup(&key) {
+            if !self.is_idle(earlier) {
+                return false;
+            }
+            self.blocks[earlier as usize].keys.retain(|own| *own != key);
+            self.free_if_unused(earlier);
         }
-        new
+        self.index.insert(key, id);
+        self.blocks[id as usize].keys.push(key);
+        true
+    }
+
+    pub fn snapshots(&self) -> usize {
+        self.snapshots.len()
+    }
+
+    pub fn snapshot(&self, key: &PrefixKey) -> Option<&[BlockId]> {
+        self.snapshots.get(key).map(|snapshot| &snapshot.blocks[..])
+    }
+
+    /// The positions up to `limit` at which some snapshot lies, the furthest first.
+    pub fn snapshot_positions(&self, limit: usize) -> impl Iterator<Item = usize> {
+        self.snapshot_positions.range(..=limit).rev().map(|(&position, _)| position)
+    }
+
+    /// Offers the cache a held state that nothing will write again, in place of an earlier copy.
+    pub fn publish_snapshot(&mut self, key: PrefixKey, position: usize, blocks: &[BlockId]) {
+        self.drop_snapshot(&key);
+        blocks.iter().for_each(|&id| self.blocks[id as usize].snapshot = Some(key));
+        self.snapshots.insert(key, Snapshot { position, blocks: blocks.into() });
+        *self.snapshot_positions.entry(position).or_default() += 1;
     }
 
     /// Forgets every prefix. Held blocks stay with their holders.
@@ -130,7 +191,29 @@ impl BlockPool {
         for (_, id) in self.index.drain() {
             self.blocks[id as usize].keys.clear();
         }
+        for id in self.snapshots.drain().flat_map(|(_, snapshot)| snapshot.blocks) {
+            self.blocks[id as usize].snapshot = None;
+        }
+        self.snapshot_positions.clear();
         self.empty.extend(self.idle.drain());
+    }
+
+    fn drop_snapshot(&mut self, key: &PrefixKey) {
+        let Some(Snapshot { position, blocks }) = self.snapshots.remove(key) else { return };
+        match self.snapshot_positions.entry(position) {
+            Entry::Occupied(count) if *count.get() == 1 => _ = count.remove(),
+            count => *count.or_default() -= 1,
+        }
+        for id in blocks {
+            self.blocks[id as usize].snapshot = None;
+            self.free_if_unused(id);
+        }
+    }
+
+    fn free_if_unused(&mut self, id: BlockId) {
+        if !self.blocks[id as usize].is_cached() && self.idle.remove(&id) {
+            self.empty.push(id);
+        }
     }
 }
 
@@ -155,6 +238,20 @@ mod tests {
         pool.release(hit);
         pool.allocate();
         assert_eq!((pool.lookup(&first), pool.lookup(&second)), (Some(hit), None));
+    }
+
+    #[test]
+    fn evicting_one_block_of_a_snapshot_frees_the_rest_before_any_other_prefix() {
+        let (mut pool, key) = (BlockPool::new(4, usize::MAX), PrefixKey::root(None));
+        let state = pool.allocate_many(3);
+        pool.publish_snapshot(key, 5, &state);
+        pool.release_all(state);
+        let later = cache(&mut pool, 1);
+        assert_eq!(Vec::from_iter(pool.snapshot_positions(9)), [5]);
+        pool.allocate();
+        assert_eq!((pool.snapshot(&key), pool.snapshot_positions(9).count()), (None, 0));
+        pool.allocate_many(2);
+        assert!(pool.lookup(&later).is_some());
     }
 
     #[test]

@@ -116,6 +116,7 @@ pub struct ValidRequest {
     pub skip_special_tokens: bool,
     pub include_stop_str_in_output: bool,
     pub prompt_logprobs: Option<u32>,
+    pub routed_experts_prompt_start: usize,
     pub priority: i64,
     pub cache_salt: Option<String>,
     /// The id that stops a sample without a `stop_reason`.
@@ -153,6 +154,13 @@ impl Request {
         let selection = params.select(limits, token_ids.len())?;
         require!(!token_ids.is_empty(), "token_ids", "is empty: a prompt needs at least one token");
         check_ids("token_ids", &token_ids, limits)?;
+        let (routed_experts_prompt_start, len) =
+            (params.routed_experts_prompt_start as usize, token_ids.len());
+        require!(
+            routed_experts_prompt_start <= len,
+            "routed_experts_prompt_start",
+            "must be at most the prompt's {len} tokens, got {routed_experts_prompt_start}"
+        );
         if let Some(salt) = &cache_salt {
             let most = Limits::MAX_CACHE_SALT_CHARS;
             let chars = salt.chars().count();
@@ -167,6 +175,7 @@ impl Request {
             skip_special_tokens: params.skip_special_tokens,
             include_stop_str_in_output: params.include_stop_str_in_output,
             prompt_logprobs: params.prompt_logprobs,
+            routed_experts_prompt_start,
             priority,
             cache_salt,
             primary_eos: limits.eos_token_ids.first().copied().filter(|_| !params.ignore_eos),
@@ -326,7 +335,7 @@ mod tests {
 
     #[test]
     fn a_bad_field_is_refused_by_name() {
-        let cases: [(&str, Edit); 23] = [
+        let cases: [(&str, Edit); 24] = [
             ("token_ids", |r| r.token_ids.clear()),
             ("token_ids", |r| r.token_ids.push(100)),
             ("token_ids", |r| r.token_ids = vec![1; 10]),
@@ -351,6 +360,7 @@ mod tests {
             ("stop_token_ids", |r| r.params.stop_token_ids = vec![100]),
             ("stop", |r| r.params.stop = vec![String::new()]),
             ("prompt_logprobs", |r| r.params.prompt_logprobs = Some(Limits::MAX_LOGPROBS + 1)),
+            ("routed_experts_prompt_start", |r| r.params.routed_experts_prompt_start = 4),
             ("return_sampling_mask", |r| r.params.return_sampling_mask = true),
         ];
         for (param, edit) in cases {

@@ -4,7 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::pool::{BlockPool, PrefixKey};
+use crate::routes::Routes;
+use crate::state::State;
 use crate::{BLOCK_SIZE, BlockId, Finish, FinishReason, Slot, StopReason, ValidRequest};
+
+/// A snapshot where a prompt leaves a cached one costs a step and a state, so it must save this many
+/// tokens.
+const MIN_BRANCH_TOKENS: usize = 4 * BLOCK_SIZE;
 
 /// `computed <= planned <= total()` always holds.
 pub(crate) struct Sequence {
@@ -26,6 +32,11 @@ pub(crate) struct Sequence {
     pub stale: bool,
     pub slot: Slot,
     pub blocks: Vec<BlockId>,
+    pub state: State,
+    /// Its prompt's state is to go to another engine.
+    pub exports: bool,
+    /// The position up to which its routed experts are reported or unwanted.
+    pub routed: usize,
     /// Its finish is reported. It stays only while steps in flight use its blocks.
     pub ended: bool,
     /// `keys[i]` covers the first `i` blocks.
@@ -35,9 +46,30 @@ pub(crate) struct Sequence {
 
 /// What the prefix cache holds of a sequence.
 pub(crate) struct Hit {
+    /// The full blocks that match. With recurrent state, those past `position` are of no use to it.
     pub blocks: Vec<BlockId>,
-    /// A block to copy, which continues `blocks` up to the prompt's last token.
+    /// Where the sequence can go on from.
+    pub position: usize,
+    /// A block to copy, which has the tokens between the last full block and `position`.
     pub tail: Option<BlockId>,
+    /// The recurrent state at `position`.
+    pub snapshot: Vec<BlockId>,
+}
+
+impl Hit {
+    /// The blocks that the sequence can use as they are.
+    pub fn shared(&self) -> &[BlockId] {
+        &self.blocks[..self.position / BLOCK_SIZE]
+    }
+
+    /// The blocks that it copies.
+    pub fn sources(&self) -> impl Iterator<Item = &BlockId> {
+        self.tail.iter().chain(&self.snapshot)
+    }
+
+    pub fn drop_tail(&mut self) {
+        (self.tail, self.position) = (None, self.shared().len() * BLOCK_SIZE);
+    }
 }
 
 impl Sequence {
@@ -54,6 +86,9 @@ impl Sequence {
             stale: false,
             slot: 0,
             blocks: Vec::new(),
+            state: State::default(),
+            exports: false,
+            routed: request.routed_experts_prompt_start,
             ended: false,
             keys: vec![PrefixKey::root(request.cache_salt.as_deref())],
             published: 0,
@@ -81,7 +116,8 @@ impl Sequence {
     /// Rows that could be planned now. The last generated token needs none.
     pub fn rows_left(&self) -> usize {
         let finishing = self.unknown > 0 && self.picks_left() == 0;
-        if self.ended || finishing { 0 } else { self.total() - self.planned }
+        let end = self.state.next_stop().unwrap_or(self.total());
+        if self.ended || finishing { 0 } else { end - self.planned }
     }
 
     pub fn token(&self, position: usize) -> Option<u32> {
@@ -99,21 +135,74 @@ impl Sequence {
         self.blocks.extend((0..short).map(|_| pool.allocate()));
     }
 
-    /// Gives back its blocks, last first so that the cache evicts a chain from its end.
+    /// Gives back its blocks, and leaves its state to the cache for its next turn or its return.
     pub fn release(&mut self, pool: &mut BlockPool) {
-        self.blocks.drain(..).rev().for_each(|id| pool.release(id));
+        // Rows that were planned past the sample's end may or may not have run.
+        if self.state.is_own() && !self.stale && self.computed < self.known() {
+            let (position, key) = (self.computed, self.key_at(self.computed));
+            if !position.is_multiple_of(BLOCK_SIZE) {
+                pool.publish(key, self.blocks[position / BLOCK_SIZE]);
+            }
+            pool.publish_snapshot(key, position, &self.state.own);
+        }
+        // First, so that it is evicted first: a snapshot is of no use without the KV before it.
+        self.state.release(pool);
+        pool.release_all(std::mem::take(&mut self.blocks));
         (self.computed, self.planned, self.published, self.stale) = (0, 0, 0, false);
     }
 
     /// The longest cached prefix that leaves every row whose logits are needed.
-    pub fn lookup(&mut self, pool: &BlockPool) -> Hit {
-        let limit = if self.unscored.is_empty() { self.known() - 1 } else { self.unscored.start };
+    pub fn lookup(&mut self, pool: &BlockPool, recurrent: bool) -> Hit {
+        let mut limit =
+            if self.unscored.is_empty() { self.known() - 1 } else { self.unscored.start };
+        let prompt_end = self.tail().end;
+        if recurrent && self.exports {
+            limit = limit.min(prompt_end);
+        }
         let blocks: Vec<_> =
             (1..=limit / BLOCK_SIZE).map_while(|count| pool.lookup(&self.key(count))).collect();
-        let tail = self.tail();
-        let continues = tail.start == blocks.len() * BLOCK_SIZE && tail.end <= limit;
-        let tail = (continues && !tail.is_empty()).then(|| pool.lookup(&self.tail_key())).flatten();
-        Hit { blocks, tail }
+        let matched = blocks.len() * BLOCK_SIZE;
+        let reach = limit.min(matched + BLOCK_SIZE - 1);
+        let mut resume_at = |position: usize| {
+            let key = self.key_at(position);
+            let snapshot = if recurrent { pool.snapshot(&key)? } else { &[] };
+            let tail =
+                if position.is_multiple_of(BLOCK_SIZE) { None } else { Some(pool.lookup(&key)?) };
+            Some((position, tail, snapshot.to_vec()))
+        };
+        let found = if recurrent {
+            pool.snapshot_positions(reach).find_map(resume_at)
+        } else {
+            let ends = [prompt_end, matched].into_iter();
+            ends.filter(|end| (matched..=reach).contains(end)).find_map(&mut resume_at)
+        };
+        let (position, tail, snapshot) = found.unwrap_or_default();
+        Hit { blocks, position, tail, snapshot }
+    }
+
+    /// Where its prompt leaves a cached one, if no snapshot is near. One there serves the next prompt
+    /// with the same system message, or a turn whose history a template wrote anew.
+    pub fn branch(&self, hit: &Hit) -> Option<usize> {
+        let matched = hit.blocks.len() * BLOCK_SIZE;
+        (hit.position + MIN_BRANCH_TOKENS..self.tail().end).contains(&matched).then_some(matched)
+    }
+
+    /// Keeps `snapshot` for its export, if that is the state of its prompt.
+    pub fn keep_for_export(&mut self, snapshot: &[BlockId], pool: &mut BlockPool) {
+        if self.exports && self.planned == self.tail().end {
+            pool.share_all(snapshot);
+            self.state.of_prompt = snapshot.into();
+        }
+    }
+
+    /// Offers the cache its state, if the planned rows end at a stop. Returns one of those blocks.
+    pub fn publish_state(&mut self, pool: &mut BlockPool) -> Option<BlockId> {
+        let snapshot = self.state.leave_at(self.planned)?;
+        self.keep_for_export(&snapshot, pool);
+        if !self.stale {
+            pool.publish_snapshot(self.key_at(self.planned), self.planned, &snapshot);
+        }
+        Some(snapshot[0])
     }
 
     /// Offers the cache each full block whose KV is planned and whose tokens are known.
@@ -139,14 +228,17 @@ impl Sequence {
             return None;
         }
         let block = self.blocks[tail.start / BLOCK_SIZE];
-        pool.publish(self.tail_key(), block).then_some(block)
+        pool.publish(self.key_at(tail.end), block).then_some(block)
     }
 
-    /// Offers the cache blocks that hold all of the prompt but its last token.
-    pub fn publish_prompt(&mut self, blocks: &[BlockId], pool: &mut BlockPool) {
-        let full = self.tail().start / BLOCK_SIZE;
-        for (index, &block) in blocks.iter().enumerate() {
-            pool.publish(if index < full { self.key(index + 1) } else { self.tail_key() }, block);
+    /// Offers the cache the KV and the state of all of the prompt but its last token.
+    pub fn publish_prompt(&mut self, blocks: &[BlockId], state: &[BlockId], pool: &mut BlockPool) {
+        let end = self.tail().end;
+        for (count, &block) in (1..).zip(blocks) {
+            pool.publish(self.key_at(end.min(count * BLOCK_SIZE)), block);
+        }
+        if !state.is_empty() {
+            pool.publish_snapshot(self.key_at(end), end, state);
         }
     }
 
@@ -155,6 +247,14 @@ impl Sequence {
     pub fn tail(&self) -> Range<usize> {
         let end = self.request.prompt.len() - 1;
         end - end % BLOCK_SIZE..end
+    }
+
+    /// Reports the experts of the positions before `end` that have not been reported.
+    pub fn report_routes(&mut self, end: usize, routes: &Routes, report: impl FnOnce(Vec<u16>)) {
+        if routes.is_on() {
+            report(routes.read(&self.blocks, self.routed..end));
+            self.routed = self.routed.max(end);
+        }
     }
 
     /// Takes a picked token. `stop_string` is the one that it completed, if any.
@@ -172,9 +272,15 @@ impl Sequence {
         Some(Finish { reason: FinishReason::Stop, stop_reason })
     }
 
-    fn tail_key(&mut self) -> PrefixKey {
-        let tail = self.tail();
-        self.key(tail.start / BLOCK_SIZE).extend(self.request.prompt[tail].iter().copied())
+    /// The key of its first `position` tokens.
+    fn key_at(&mut self, position: usize) -> PrefixKey {
+        let (key, rest) =
+            (self.key(position / BLOCK_SIZE), position - position % BLOCK_SIZE..position);
+        if rest.is_empty() {
+            key
+        } else {
+            key.extend(rest.map_while(|position| self.token(position)))
+        }
     }
 
     fn key(&mut self, blocks: usize) -> PrefixKey {

@@ -1,5 +1,6 @@
 //! The scheduler against a fake executor whose "KV" is a hash of the tokens so far. A row that
-//! reads a wrong, stale or unwritten slot is caught at once.
+//! reads a wrong, stale or unwritten slot is caught at once. So is one whose recurrent state stands
+//! anywhere but just before it.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -18,6 +19,16 @@ fn next_token(noise: Noise) -> Result<Token, NonFinite> {
     let id = (noise.draw() % VOCAB) as u32;
     let poisoned = id == POISON && noise.seed % 7 == 6;
     if poisoned { Err(NonFinite) } else { Ok(Token { id, ..Token::default() }) }
+}
+
+/// The "experts" of the last of these tokens.
+fn routes(tokens: &[u32]) -> [u16; 2] {
+    let hash = hash(tokens);
+    [hash as u16, (hash >> 16) as u16]
+}
+
+fn hash(tokens: &[u32]) -> u64 {
+    Noise::new(0, tokens.iter().copied()).context
 }
 
 struct FakeSlot {
@@ -57,8 +68,9 @@ impl Fake {
             );
         }
         let mut picks = vec![Vec::new(); plan.picks.len()];
+        let mut routes = vec![[0; 2]; plan.steps * plan.tokens.len()];
         for step in 0..plan.steps {
-            self.forward(plan, step);
+            self.forward(plan, step, &mut routes);
             for (pick, tokens) in plan.picks.iter().zip(&mut picks) {
                 let slot = self.slots.get_mut(&pick.slot).unwrap();
                 if !slot.over {
@@ -73,10 +85,11 @@ impl Fake {
             }
         }
         let score = |score: &Score| Ok(Token { id: score.target, ..Token::default() });
-        StepOutput { picks, scores: plan.scores.iter().map(score).collect(), graphed: false }
+        let scores = plan.scores.iter().map(score).collect();
+        StepOutput { picks, scores, routes: routes.concat(), graphed: false }
     }
 
-    fn forward(&mut self, plan: &StepPlan, step: usize) {
+    fn forward(&mut self, plan: &StepPlan, step: usize, routed: &mut [[u16; 2]]) {
         let live = || plan.chunks.iter().filter(|chunk| !self.slots[&chunk.slot].over);
         let place = |chunk: &Chunk, position| place(&plan.blocks[chunk.blocks.clone()], position);
         for chunk in live() {
@@ -86,8 +99,18 @@ impl Fake {
                     Some(token) => assert_eq!(token, tokens[position]),
                     None => assert_eq!(position + 1, tokens.len()),
                 }
-                let hash = Noise::new(0, tokens[..=position].iter().copied()).context;
-                self.kv.insert(place(chunk, position), (hash, self.version));
+                self.kv.insert(place(chunk, position), (hash(&tokens[..=position]), self.version));
+                routed[step * plan.tokens.len() + row] = routes(&tokens[..=position]);
+                // Each block of a state uses another place, so that their order matters.
+                for (index, &block) in plan.blocks[chunk.state.clone()].iter().enumerate() {
+                    let next = (hash(&tokens[..=position]), self.version);
+                    let before = self.kv.insert((block, index), next);
+                    if position > 0 {
+                        let (state, version) = before.unwrap();
+                        assert_eq!(state, hash(&tokens[..position]));
+                        assert!(version >= self.slots[&chunk.slot].version);
+                    }
+                }
             }
         }
         for chunk in live() {
@@ -105,6 +128,7 @@ impl Fake {
 struct Results {
     scored: HashMap<RequestId, Vec<u32>>,
     tokens: HashMap<SampleId, Vec<u32>>,
+    routes: HashMap<SampleId, Vec<u16>>,
     finishes: HashMap<SampleId, Result<Finish, NonFinite>>,
     finish_order: Vec<SampleId>,
     /// True for an import.
@@ -126,6 +150,10 @@ impl Sink for Results {
 
     fn export(&mut self, request: RequestId, hold: Hold) {
         self.holds.push((request, hold, false));
+    }
+
+    fn routes(&mut self, sample: SampleId, ids: Vec<u16>) {
+        self.routes.entry(sample).or_default().extend(ids);
     }
 
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
@@ -167,11 +195,15 @@ impl Rig {
     }
 
     fn roomy(max_num_seqs: usize) -> Self {
-        Self::new(max_num_seqs, 64, Capacity { kv_blocks: 1000, max_in_flight: 1, decode_steps: 1 })
+        Self::new(max_num_seqs, 64, Capacity::plain(1000))
+    }
+
+    fn recurrent(max_num_seqs: usize, kv_blocks: usize) -> Self {
+        Self::new(max_num_seqs, 64, Capacity { state_blocks: 5, ..Capacity::plain(kv_blocks) })
     }
 
     fn max_model_len(&self) -> usize {
-        self.config.capacity.kv_blocks * BLOCK_SIZE
+        self.config.capacity.max_context()
     }
 
     fn add(&mut self, request: Request) -> RequestId {
@@ -202,12 +234,11 @@ impl Rig {
 
     /// Checks what an export holds, or fills an import's blocks: with rubbish unless `loaded`.
     fn give_back(&mut self, index: usize, loaded: bool) {
-        let (id, hold, imports) = self.results.holds.swap_remove(index);
+        let (id, mut hold, imports) = self.results.holds.swap_remove(index);
         let prompt = &self.requests[id.arrival as usize].1.prompt;
         assert_eq!(hold.tokens(), prompt.len() - 1);
         for position in 0..hold.tokens() {
-            let kv =
-                (Noise::new(0, prompt[..=position].iter().copied()).context, self.fake.version);
+            let kv = (hash(&prompt[..=position]), self.fake.version);
             let place = place(hold.blocks(), position);
             if !imports {
                 assert_eq!(self.fake.kv[&place], kv);
@@ -215,9 +246,24 @@ impl Rig {
                 self.fake.kv.insert(place, if loaded { kv } else { (0, 0) });
             }
         }
-        match imports {
-            true => self.scheduler.end_import(id, hold, loaded),
-            false => self.scheduler.release(hold),
+        let Capacity { state_blocks, routes_per_row, .. } = self.config.capacity;
+        assert_eq!(hold.state().len(), if hold.tokens() > 0 { state_blocks } else { 0 });
+        let state = (hash(&prompt[..hold.tokens()]), self.fake.version);
+        for (index, &block) in hold.state().iter().enumerate() {
+            if imports {
+                self.fake.kv.insert((block, index), if loaded { state } else { (0, 0) });
+            } else {
+                assert_eq!(self.fake.kv[&(block, index)], state);
+            }
+        }
+        let first = if imports { hold.filled() * BLOCK_SIZE } else { 0 };
+        let routed = all_routes(&prompt[..hold.tokens()], first);
+        let routed = &routed[..if routes_per_row > 0 { routed.len() } else { 0 }];
+        if imports {
+            self.scheduler.end_import(id, hold, loaded.then_some(routed));
+        } else {
+            assert_eq!(hold.take_routes(), routed);
+            self.scheduler.release(hold);
         }
     }
 
@@ -242,6 +288,10 @@ impl Rig {
     }
 }
 
+fn all_routes(tokens: &[u32], first: usize) -> Vec<u16> {
+    (first..tokens.len()).flat_map(|position| routes(&tokens[..=position])).collect()
+}
+
 /// What a sample gives when it runs alone.
 fn alone(request: &ValidRequest, index: u32) -> (Vec<u32>, Result<FinishReason, NonFinite>) {
     let mut noise = Noise::new(request.sample_seed(index), request.prompt.iter().copied());
@@ -259,7 +309,7 @@ fn alone(request: &ValidRequest, index: u32) -> (Vec<u32>, Result<FinishReason, 
 
 fn random_request(rng: &mut Rng, rig: &Rig) -> Request {
     // Prompts are prefixes of a few texts, or earlier conversations, so that they share blocks.
-    let len = rng.usize(1..rig.max_model_len().min(70));
+    let len = rng.usize(1..rig.max_model_len().min(90));
     let mut text = Rng::with_seed(rng.u64(..3));
     let mut token_ids: Vec<u32> = (0..len).map(|_| text.u32(..VOCAB as u32)).collect();
     if let Some((_, earlier)) = rng.choice(&rig.requests).filter(|_| rng.bool()) {
@@ -273,6 +323,11 @@ fn random_request(rng: &mut Rng, rig: &Rig) -> Request {
         max_tokens: Some(rng.u32(u32::from(prompt_logprobs.is_none())..40)),
         ignore_eos: rng.bool(),
         prompt_logprobs,
+        routed_experts_prompt_start: if rng.bool() {
+            0
+        } else {
+            rng.u32(..=token_ids.len() as u32)
+        },
         ..SamplingParams::default()
     };
     let cache_salt = (rng.u8(..8) == 0).then(|| "salt".into());
@@ -282,14 +337,17 @@ fn random_request(rng: &mut Rng, rig: &Rig) -> Request {
 #[test]
 fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_tokens() {
     let (mut preemptions, mut hits, mut copies, mut aborts, mut failures) = (0, 0, 0, 0, 0);
-    let mut imported = 0;
-    for seed in 0..600 {
+    let (mut imported, mut snapshots, mut state_hits, mut state_imports) = (0, 0, 0, 0);
+    for seed in 0..1200 {
         let rng = &mut Rng::with_seed(seed);
-        let capacity = Capacity {
+        let mut capacity = Capacity {
             kv_blocks: rng.usize(1..20),
+            state_blocks: [0, 0, 1, 3][rng.usize(..4)],
+            routes_per_row: 2 * rng.usize(..2),
             max_in_flight: rng.usize(1..4),
             decode_steps: [1, 1, 3, 8, 20][rng.usize(..5)],
         };
+        capacity.kv_blocks += capacity.reserved_blocks() * rng.usize(1..4);
         let mut rig = Rig::new(rng.usize(1..10), rng.usize(1..50), capacity);
         let mut aborted = HashSet::new();
         for _ in 0..120 {
@@ -324,12 +382,21 @@ fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_toke
         let stats = rig.drain();
         assert_eq!(stats.kv_blocks_held, 0, "seed {seed}");
         assert!(!rig.scheduler.awaits_output());
+        assert!(stats.state_snapshots * capacity.state_blocks <= stats.kv_blocks_touched);
+        rig.scheduler.reset_prefix_cache();
+        let emptied = rig.scheduler.stats();
+        assert_eq!((emptied.state_snapshots, emptied.kv_blocks_held), (0, 0), "seed {seed}");
 
         for (id, request) in &rig.requests {
             let expected: Vec<_> = (0..request.n).map(|index| alone(request, index)).collect();
             for (index, (tokens, reason)) in (0..).zip(&expected) {
                 let sample = SampleId { request: *id, index };
                 let got = rig.results.tokens.remove(&sample).unwrap_or_default();
+                if capacity.routes_per_row > 0 && !got.is_empty() {
+                    let seen = [&request.prompt[..], &got[..got.len() - 1]].concat();
+                    let expected = all_routes(&seen, request.routed_experts_prompt_start);
+                    assert_eq!(rig.results.routes[&sample], expected, "seed {seed}");
+                }
                 match rig.results.finishes[&sample].clone().map(|finish| finish.reason) {
                     Ok(FinishReason::Abort) => {
                         assert!(aborted.contains(id) && tokens.starts_with(&got), "seed {seed}");
@@ -353,8 +420,13 @@ fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_toke
         hits += stats.prefix_cache_hits;
         copies += rig.copies;
         imported += stats.external_cache_hits;
+        if capacity.state_blocks > 0 {
+            snapshots += stats.state_snapshots;
+            state_hits += stats.prefix_cache_hits;
+            state_imports += stats.external_cache_hits;
+        }
     }
-    assert!(imported > 100);
+    assert!(imported > 100 && snapshots > 100 && state_hits > 100 && state_imports > 100);
     assert!(preemptions > 100 && hits > 100 && copies > 100 && aborts > 100 && failures > 100);
 }
 
@@ -367,10 +439,14 @@ fn single(prompt_len: usize, max_tokens: u32) -> Request {
     group(prompt_len, 1, max_tokens)
 }
 
+fn with_and_without_state(lens: [usize; 6], seqs: usize) -> impl Iterator<Item = (usize, Rig)> {
+    lens.into_iter()
+        .flat_map(move |len| [(len, Rig::roomy(seqs)), (len, Rig::recurrent(seqs, 1000))])
+}
+
 #[test]
 fn a_group_larger_than_the_batch_shares_one_prefill() {
-    for prompt_len in [1, 15, 16, 17, 18, 100] {
-        let mut rig = Rig::roomy(32);
+    for (prompt_len, mut rig) in with_and_without_state([1, 15, 16, 17, 18, 100], 32) {
         let mut request = group(prompt_len, 256, 0);
         request.params.prompt_logprobs = Some(0);
         rig.add(request);
@@ -410,6 +486,40 @@ fn generated_tokens_are_cached_for_the_next_turn() {
 }
 
 #[test]
+fn the_next_turn_starts_from_the_state_that_the_last_one_left() {
+    let mut rig = Rig::recurrent(8, 1000);
+    let mut token_ids = vec![5; 20];
+    for turn in 0..5 {
+        let before = rig.scheduler.stats().computed_tokens as usize;
+        let id = rig.add(Request { token_ids: token_ids.clone(), ..single(1, 9) });
+        let computed = rig.drain().computed_tokens as usize - before;
+        let answer = &rig.results.tokens[&SampleId { request: id, index: 0 }];
+        // The last answer's last token, the three new ones, and this answer but its last.
+        assert_eq!(computed, if turn == 0 { 20 } else { 4 } + answer.len() - 1);
+        token_ids.extend(answer.iter().chain(&[7, 8, 9]));
+    }
+}
+
+#[test]
+fn prompts_with_one_long_opening_compute_its_state_twice_in_all() {
+    let mut rig = Rig::recurrent(32, 1000);
+    for question in 6..16 {
+        rig.add(Request { token_ids: [vec![5; 160], vec![question; 10]].concat(), ..single(1, 1) });
+    }
+    assert_eq!(rig.drain().computed_tokens, 2 * 160 + 10 * 10);
+}
+
+#[test]
+fn groups_that_need_ten_times_the_cache_still_share_their_prefills() {
+    let mut rig = Rig::recurrent(256, 120);
+    for salt in 0..25 {
+        rig.add(Request { cache_salt: Some(salt.to_string()), ..group(20, 8, 1) });
+    }
+    let stats = rig.drain();
+    assert_eq!((stats.computed_tokens, stats.kv_blocks_held), (25 * (19 + 8), 0));
+}
+
+#[test]
 fn lower_priority_values_run_first() {
     let mut rig = Rig::roomy(1);
     let ids = [1, -1, 0].map(|priority| rig.add(Request { priority, ..single(3, 1) }));
@@ -420,8 +530,7 @@ fn lower_priority_values_run_first() {
 
 #[test]
 fn a_group_imports_its_prompt_once_and_runs_only_the_last_token() {
-    for prompt_len in [1, 2, 16, 17, 18, 100] {
-        let mut rig = Rig::roomy(8);
+    for (prompt_len, mut rig) in with_and_without_state([1, 2, 16, 17, 18, 100], 8) {
         let id = rig.add(group(prompt_len, 3, 1));
         rig.scheduler.import(id);
         let stats = rig.drain();
@@ -434,7 +543,7 @@ fn a_group_imports_its_prompt_once_and_runs_only_the_last_token() {
 
 #[test]
 fn a_crowded_decoder_keeps_what_it_imported_until_the_request_runs() {
-    let mut rig = Rig::new(8, 64, Capacity { kv_blocks: 20, max_in_flight: 1, decode_steps: 1 });
+    let mut rig = Rig::new(8, 64, Capacity::plain(20));
     for len in 30..80 {
         let id = rig.add(Request { cache_salt: Some(len.to_string()), ..single(len, 10) });
         rig.scheduler.import(id);
@@ -451,7 +560,7 @@ fn a_crowded_decoder_keeps_what_it_imported_until_the_request_runs() {
 
 #[test]
 fn a_lone_sample_that_outgrows_its_room_takes_that_of_a_waiting_import() {
-    let mut rig = Rig::new(8, 64, Capacity { kv_blocks: 10, max_in_flight: 1, decode_steps: 1 });
+    let mut rig = Rig::new(8, 64, Capacity::plain(10));
     let limits = Limits { vocab_size: VOCAB as usize, max_model_len: 160, eos_token_ids: vec![] };
     let seeded = |seed| {
         let params = SamplingParams { seed: Some(seed), ignore_eos: true, ..single(16, 70).params };

@@ -1,10 +1,9 @@
 //! Builds the back end, and runs each plan as it is submitted.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
 use rollick_core::{BLOCK_SIZE, Capacity, Executor, ExecutorError, KvStore, StepOutput, StepPlan};
-use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Norm};
+use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Vector};
 
 use crate::NUMERICS;
 use crate::kv::{KvCache, Layout};
@@ -12,7 +11,7 @@ use crate::matrix::Matrix;
 use crate::memory::{Arena, CpuError, total_memory};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, with_simd};
-use crate::step::Workspace;
+use crate::step::{self, Weights, Workspace};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CpuConfig {
@@ -25,12 +24,14 @@ pub struct CpuConfig {
     pub max_rows: usize,
     /// `None` is what the running samples could fill, within a quarter of the memory.
     pub kv_blocks: Option<usize>,
+    /// Has each step return the experts that its rows were routed to.
+    pub record_routes: bool,
 }
 
 /// Packs the weights and makes the buffers.
 pub fn executor(
     model: &ModelConfig,
-    weights: &Decoder<Linear, Norm>,
+    weights: &Decoder<Linear, Vector>,
     config: &CpuConfig,
 ) -> Result<Box<dyn ModelExecutor>, CpuError> {
     let memory = total_memory()?;
@@ -40,9 +41,16 @@ pub fn executor(
         return Err(CpuError::Memory { purpose: "the weights", bytes, cause });
     }
     let layout = Layout::new(model);
-    let fillable = config.max_num_seqs.saturating_mul(config.max_model_len.div_ceil(BLOCK_SIZE));
+    let mut capacity = Capacity { state_blocks: layout.state_blocks(), ..Capacity::plain(0) };
+    let longest = config.max_model_len.div_ceil(BLOCK_SIZE) + capacity.reserved_blocks();
+    let fillable = config.max_num_seqs.saturating_mul(longest);
     let affordable = (memory / 4).min(memory - bytes) / layout.block_bytes();
     let kv_blocks = config.kv_blocks.unwrap_or(fillable.min(affordable).max(1));
+    capacity.kv_blocks = kv_blocks;
+    if capacity.max_context() == 0 {
+        let least = (capacity.reserved_blocks() + 1) * BLOCK_SIZE;
+        return Err(CpuError::SmallCache { tokens: kv_blocks * BLOCK_SIZE, least });
+    }
     if kv_blocks.saturating_mul(layout.block_bytes()) > memory - bytes {
         tracing::warn!(
             "the KV cache will not fit in memory once it fills; lower --kv-cache-tokens"
@@ -51,39 +59,38 @@ pub fn executor(
     let cache = KvCache::new(layout, kv_blocks)?;
 
     let mut pool = Pool::new(config.threads)?;
-    let arena = RefCell::new(Arena::default());
-    let mut decoder = weights
-        .try_map(|linear| Matrix::zeros(linear, &mut arena.borrow_mut()), |_| Ok(Vec::new()))?;
-    let sizes = (config.max_num_seqs, config.max_rows);
+    let arena = &mut Arena::default();
+    let mut decoder = weights.try_map(|linear| Matrix::zeros(linear, arena), |_| Ok(Vec::new()))?;
     with_simd!(config.isa, |s| {
         write(s, &mut decoder, weights, &mut pool)?;
-        let space = Workspace::new(s, model, pool, cache, sizes)?;
-        Ok(Box::new(CpuExecutor { decoder, space, kv_blocks, output: None }))
+        let space = Workspace::new(s, model, config, pool, cache)?;
+        capacity.routes_per_row = space.routes_per_row;
+        Ok(Box::new(CpuExecutor { decoder, space, capacity, output: None }))
     })
 }
 
 fn write<S: Simd>(
     s: S,
-    decoder: &mut Decoder<Matrix, Vec<f32>>,
-    weights: &Decoder<Linear, Norm>,
+    decoder: &mut Weights,
+    weights: &Decoder<Linear, Vector>,
     pool: &mut Pool,
 ) -> Result<(), CpuError> {
-    decoder.try_zip(weights, &mut (s, pool, Arena::default()), Matrix::write, |own, norm, _| {
-        norm.values.iter().for_each(|values| *own = values.to_f32());
+    decoder.try_zip(weights, &mut (s, pool, Arena::default()), Matrix::write, |own, vector, _| {
+        vector.values().into_iter().for_each(|values| *own = values);
         Ok(())
     })
 }
 
 struct CpuExecutor<S> {
-    decoder: Decoder<Matrix, Vec<f32>>,
+    decoder: Weights,
     space: Workspace<S>,
-    kv_blocks: usize,
+    capacity: Capacity,
     output: Option<StepOutput>,
 }
 
 impl<S: Simd> Executor for CpuExecutor<S> {
     fn capacity(&self) -> Capacity {
-        Capacity { kv_blocks: self.kv_blocks, max_in_flight: 1, decode_steps: 1 }
+        self.capacity
     }
 
     fn numerics(&self) -> String {
@@ -96,9 +103,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
     }
 
     fn submit(&mut self, plan: &StepPlan) -> Result<(), ExecutorError> {
-        let mut step = self.space.begin(plan);
-        self.decoder.forward(&mut step);
-        self.output = Some(step.output);
+        self.output = Some(step::run(&mut self.space, &self.decoder, plan));
         Ok(())
     }
 
@@ -112,7 +117,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
 }
 
 impl<S: Simd> ModelExecutor for CpuExecutor<S> {
-    fn write_weights(&mut self, update: &Decoder<Linear, Norm>) -> Result<(), ExecutorError> {
+    fn write_weights(&mut self, update: &Decoder<Linear, Vector>) -> Result<(), ExecutorError> {
         Ok(write(self.space.s, &mut self.decoder, update, &mut self.space.pool)?)
     }
 
@@ -121,7 +126,7 @@ impl<S: Simd> ModelExecutor for CpuExecutor<S> {
         for matrix in self.decoder.linears_mut().filter(|_| !keep_weights) {
             matrix.words.release(&mut arena)?;
         }
-        Ok(self.space.release(self.kv_blocks)?)
+        Ok(self.space.release(self.capacity.kv_blocks)?)
     }
 
     /// Pages come back as they are touched.

@@ -2,12 +2,15 @@
 //!
 //! A block holds a tile for each layer and KV head. A tile's keys and values are both panels of a
 //! product: keys as `[dimension][token]`, values as `[16 dimensions][token][dimension]`.
+//!
+//! The tiles of other blocks hold the pages of recurrent states, which state.rs lays out.
 
 use rollick_core::{BLOCK_SIZE, BlockCopy, BlockId, ExecutorError, KvLayout, KvStore};
 use rollick_model::ModelConfig;
 
 use crate::memory::{Arena, CpuError, Grid, Split};
 use crate::simd::{LANES, Lanes};
+use crate::state::StateLayout;
 
 const _: () = assert!(BLOCK_SIZE == LANES, "the scores of a block are one vector");
 
@@ -19,15 +22,25 @@ pub(crate) struct Layout {
     head_dim: usize,
     tile: usize,
     block: usize,
+    pub state: Option<StateLayout>,
 }
 
 impl Layout {
     pub fn new(config: &ModelConfig) -> Self {
         let (layers, kv_heads, head_dim) =
-            (config.num_layers(), config.num_kv_heads, config.head_dim);
-        let tile = head_dim + head_dim.next_multiple_of(LANES);
+            (config.attention_layers().count(), config.num_kv_heads, config.head_dim);
+        let state = StateLayout::new(config);
+        let tile = keys_and_values(head_dim).max(state.map_or(0, |state| state.page));
         // An odd count keeps one head's tiles in successive blocks out of the same cache sets.
-        Self { layers, kv_heads, head_dim, tile, block: ((layers * kv_heads) | 1) * tile }
+        Self { layers, kv_heads, head_dim, tile, block: ((layers * kv_heads) | 1) * tile, state }
+    }
+
+    /// The blocks that one recurrent state takes.
+    pub fn state_blocks(&self) -> usize {
+        let blocks = |state: StateLayout| {
+            state.pages().div_ceil(self.tile / state.page).div_ceil(self.layers * self.kv_heads)
+        };
+        self.state.map_or(0, blocks)
     }
 
     pub fn block_bytes(&self) -> usize {
@@ -37,6 +50,11 @@ impl Layout {
     fn tile_start(&self, layer: usize, head: usize) -> usize {
         (layer * self.kv_heads + head) * self.tile
     }
+}
+
+/// The vectors of a tile that KV fills. It is all of them, unless a page of a state needs more.
+fn keys_and_values(head_dim: usize) -> usize {
+    head_dim + head_dim.next_multiple_of(LANES)
 }
 
 /// Steps and transfers use it at the same time. The scheduler gives each its own blocks to write.
@@ -52,8 +70,8 @@ impl KvCache {
         let mut memory =
             Arena::default().grid("the KV cache; lower --kv-cache-tokens", blocks, layout.block)?;
         // SAFETY: the grid is only kept from here on, and its mapping does not move with it.
-        let (vectors, floats) = unsafe { (memory.split().detach(), memory.split().detach()) };
-        Ok(Self { layout, vectors, floats, _memory: memory })
+        let vectors: Split<Lanes> = unsafe { memory.split().detach() };
+        Ok(Self { layout, vectors, floats: vectors.cast(), _memory: memory })
     }
 
     /// # Safety
@@ -64,6 +82,27 @@ impl KvCache {
             let from = self.vectors.view(from as usize, 0, self.layout.block);
             self.vectors.row(to as usize).copy_from_slice(from);
         }
+    }
+
+    /// # Safety
+    /// Nothing else may use the block.
+    pub unsafe fn clear(&self, block: BlockId) {
+        // SAFETY: the caller has it alone.
+        unsafe { self.vectors.row(block as usize) }.fill([0.0; LANES]);
+    }
+
+    /// One page of the state in `blocks`.
+    ///
+    /// # Safety
+    /// Nothing else may use that page.
+    #[expect(clippy::mut_from_ref, reason = "tasks take different pages")]
+    pub unsafe fn page(&self, blocks: &[BlockId], page: usize) -> &mut [Lanes] {
+        let Layout { layers, kv_heads, tile, state, .. } = self.layout;
+        let len = state.expect("the model has state").page;
+        let (index, within) = (page / (tile / len), page % (tile / len));
+        let (block, index) = (blocks[index / (layers * kv_heads)], index % (layers * kv_heads));
+        // SAFETY: the caller has the page alone.
+        unsafe { self.vectors.part(block as usize, index * tile + within * len, len) }
     }
 
     /// # Safety
@@ -106,7 +145,8 @@ impl KvStore for KvCache {
             out.copy_from_slice(bytemuck::cast_slice(stored));
             let used = tokens - index * BLOCK_SIZE;
             if used < BLOCK_SIZE {
-                let (keys, values) = out.split_at_mut(head_dim * vector);
+                let (keys, values) =
+                    out[..keys_and_values(head_dim) * vector].split_at_mut(head_dim * vector);
                 keys.chunks_mut(vector).for_each(|keys| keys[used * size_of::<f32>()..].fill(0));
                 values.chunks_mut(BLOCK_SIZE * vector).for_each(|v| v[used * vector..].fill(0));
             }
@@ -177,6 +217,11 @@ impl Writer<'_> {
         let values = keys + self.layout.head_dim;
         // SAFETY: every float written below belongs to this head and token.
         let part = |start, len| unsafe { self.floats.part(block as usize, start, len) };
+        // A transfer sends whole tiles, so their padding must not keep another request's state.
+        if token == 0 {
+            let used = keys_and_values(self.layout.head_dim);
+            part((keys + used) * LANES, (self.layout.tile - used) * LANES).fill(0.0);
+        }
         for (dimension, &x) in key.iter().enumerate() {
             part((keys + dimension) * LANES + token, 1)[0] = x;
         }

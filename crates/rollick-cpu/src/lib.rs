@@ -15,6 +15,7 @@ mod product;
 mod rowwise;
 mod sampler;
 mod simd;
+mod state;
 mod step;
 mod tile;
 

@@ -61,11 +61,11 @@ impl Matrix {
         Ok(())
     }
 
-    /// Copies the weights of one output: an embedding lookup.
-    pub fn read_output(&self, output: usize, out: &mut [f32]) {
+    /// Copies the weights of one output, times `scale`: an embedding lookup.
+    pub fn read_output(&self, output: usize, scale: f32, out: &mut [f32]) {
         let (stored, place) = (self.panel(output / LANES), place(self.dtype, output % LANES));
         for (input, out) in out[..self.inputs].iter_mut().enumerate() {
-            *out = stored.get(input * LANES + place);
+            *out = stored.get(input * LANES + place) * scale;
         }
     }
 

@@ -15,6 +15,10 @@ use crate::simd::{LANES, Lanes};
 pub enum CpuError {
     #[error("too little memory for {purpose} ({} MB): {cause}", bytes / 1_000_000)]
     Memory { purpose: &'static str, bytes: usize, cause: String },
+    #[error(
+        "a KV cache of {tokens} tokens has no room beside this model's recurrent states; set --kv-cache-tokens to at least {least}"
+    )]
+    SmallCache { tokens: usize, least: usize },
     #[error("cannot start the CPU threads ({0}); lower --threads")]
     Threads(#[from] std::io::Error),
     #[error("cannot read the size of the memory: {0}")]
@@ -124,8 +128,7 @@ impl<T: Pod> Grid<T> {
     /// Lends the grid to tasks that write different parts of it, seen as elements of type `U`.
     pub fn split<U: Pod>(&mut self) -> Split<'_, U> {
         let width = self.width() * size_of::<T>() / size_of::<U>();
-        let all: &mut [U] = bytemuck::cast_slice_mut(self.all_mut());
-        Split { start: all.as_mut_ptr(), len: all.len(), width, borrow: PhantomData }
+        Split::rows_of(bytemuck::cast_slice_mut(self.all_mut()), width)
     }
 }
 
@@ -144,6 +147,26 @@ unsafe impl<T: Send> Sync for Split<'_, T> {}
 unsafe impl<T: Send> Send for Split<'_, T> {}
 
 impl<'a, T: Copy> Split<'a, T> {
+    /// Lends a slice to tasks, as rows of `width`.
+    pub fn rows_of(all: &'a mut [T], width: usize) -> Self {
+        Self { start: all.as_mut_ptr(), len: all.len(), width, borrow: PhantomData }
+    }
+
+    /// The same memory, as elements that are no larger.
+    pub fn cast<U: Pod>(self) -> Split<'a, U>
+    where
+        T: Pod,
+    {
+        const {
+            assert!(
+                size_of::<T>().is_multiple_of(size_of::<U>()) && align_of::<U>() <= align_of::<T>()
+            )
+        };
+        let parts = size_of::<T>() / size_of::<U>();
+        let (len, width) = (self.len * parts, self.width * parts);
+        Split { start: self.start.cast(), len, width, borrow: PhantomData }
+    }
+
     /// # Safety
     /// The grid must outlive the result, and not be used meanwhile.
     pub unsafe fn detach(self) -> Split<'static, T> {

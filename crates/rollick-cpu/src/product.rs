@@ -3,12 +3,12 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use rollick_model::DType;
+use rollick_model::{Activation, DType};
 
 use crate::matrix::Matrix;
 use crate::memory::{Grid, Split};
 use crate::pool::{Pool, share};
-use crate::simd::math::silu;
+use crate::simd::math::{gelu_tanh, silu};
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 use crate::tile::{Ahead, Bf16Lanes, F16Lanes, Packed, accumulate};
 
@@ -24,9 +24,18 @@ const LEAD_BYTES: usize = 1024;
 #[derive(Clone, Copy)]
 pub(crate) enum Output {
     Store,
-    Add,
-    /// Panels come in pairs, which give `silu(first) * second`.
-    Gate,
+    /// Stores them divided by this.
+    Divide(f32),
+    /// Adds them times this.
+    Add(f32),
+    /// Panels come in pairs, which give `activation(first) * second`.
+    Gate(Activation),
+}
+
+/// Consecutive rows of a product's output, and the matrix that gives them.
+pub(crate) struct Group<'a> {
+    pub matrix: &'a Matrix,
+    pub rows: Range<usize>,
 }
 
 /// Multiplies the first `rows` rows of `input`.
@@ -35,33 +44,46 @@ pub(crate) fn multiply<S: Simd>(
     pool: &mut Pool,
     matrix: &Matrix,
     (input, rows): (&Grid, usize),
+    output: (Output, &mut Grid),
+) {
+    multiply_groups(s, pool, &[Group { matrix, rows: 0..rows }], (input, None), output);
+}
+
+/// Many products in one fork. Row `i` of the output takes row `sources[i]` of `input`, or else row `i`.
+/// No two groups share a row.
+pub(crate) fn multiply_groups<S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    groups: &[Group],
+    (input, sources): (&Grid, Option<&[usize]>),
     (output, out): (Output, &mut Grid),
 ) {
-    let tiles = (rows / S::TILE_ROWS).max(rows.div_ceil(S::MAX_TILE_ROWS));
-    let product = Product {
-        s,
-        bias: &matrix.bias,
-        depth: matrix.inputs,
-        input: input.all().as_flattened(),
-        input_stride: input.width() * LANES,
-        rows,
-        tiles,
-        output,
-        out: out.split(),
-    };
-    let block_rows = (ROW_BLOCK_BYTES / (matrix.inputs * size_of::<f32>())).max(MIN_BLOCK_ROWS);
-    let (words, blocks) = (matrix.words.all(), rows.div_ceil(block_rows));
-    let width = if rows == 1 { 4 } else { 2 };
-    let runs = matrix.panels.div_ceil(width);
+    let (out, mut items) = (out.split(), 0);
+    let mut products = Vec::with_capacity(groups.len());
+    for &Group { matrix, ref rows } in groups {
+        let (first_row, rows) = (rows.start, rows.len());
+        let block_rows = (ROW_BLOCK_BYTES / (matrix.inputs * size_of::<f32>())).max(MIN_BLOCK_ROWS);
+        let product = Product {
+            s,
+            matrix,
+            input: input.all().as_flattened(),
+            input_stride: input.width() * LANES,
+            sources,
+            first_row,
+            rows,
+            tiles: (rows / S::TILE_ROWS).max(rows.div_ceil(S::MAX_TILE_ROWS)),
+            blocks: rows.div_ceil(block_rows),
+            first_item: items,
+            output,
+            out,
+        };
+        items += product.blocks * product.runs();
+        products.push(product);
+    }
     // Neighbouring items have neighbouring weights, so each thread reads straight on.
-    pool.run_in_order(blocks * runs, |item, _| {
-        let (tiles, first) = (share(tiles, blocks, item / runs), item % runs * width);
-        let panels = first..matrix.panels.min(first + width);
-        match matrix.dtype {
-            DType::F32 => product.run::<Lanes>(bytemuck::cast_slice(words), panels, tiles),
-            DType::Bf16 => product.run::<Bf16Lanes>(bytemuck::cast_slice(words), panels, tiles),
-            DType::F16 => product.run::<F16Lanes>(bytemuck::cast_slice(words), panels, tiles),
-        }
+    pool.run_in_order(items, |item, _| {
+        let product = &products[products.partition_point(|next| next.first_item <= item) - 1];
+        product.run_item(item - product.first_item);
     });
 }
 
@@ -72,21 +94,44 @@ fn near<W, const P: usize>(weights: &[W]) -> Ahead<P> {
 
 struct Product<'a, S> {
     s: S,
-    bias: &'a [Lanes],
-    depth: usize,
+    matrix: &'a Matrix,
     input: &'a [f32],
     input_stride: usize,
+    sources: Option<&'a [usize]>,
+    first_row: usize,
     rows: usize,
-    /// The rows are spread evenly over them.
+    /// The rows are spread evenly over the tiles, and those over the blocks.
     tiles: usize,
+    blocks: usize,
+    /// An item is one block of rows times one run of panels.
+    first_item: usize,
     output: Output,
     out: Split<'a, Lanes>,
 }
 
 impl<S: Simd> Product<'_, S> {
+    fn run_panels(&self) -> usize {
+        if self.rows == 1 { 4 } else { 2 }
+    }
+
+    fn runs(&self) -> usize {
+        self.matrix.panels.div_ceil(self.run_panels())
+    }
+
+    fn run_item(&self, item: usize) {
+        let (matrix, runs, width) = (self.matrix, self.runs(), self.run_panels());
+        let (tiles, first) = (share(self.tiles, self.blocks, item / runs), item % runs * width);
+        let (words, panels) = (matrix.words.all(), first..matrix.panels.min(first + width));
+        match matrix.dtype {
+            DType::F32 => self.run::<Lanes>(bytemuck::cast_slice(words), panels, tiles),
+            DType::Bf16 => self.run::<Bf16Lanes>(bytemuck::cast_slice(words), panels, tiles),
+            DType::F16 => self.run::<F16Lanes>(bytemuck::cast_slice(words), panels, tiles),
+        }
+    }
+
     fn run<W: Packed>(&self, all: &[W], panels: Range<usize>, tiles: Range<usize>) {
-        let (panel, weights) =
-            (panels.start, &all[panels.start * self.depth..panels.end * self.depth]);
+        let (panel, depth) = (panels.start, self.matrix.inputs);
+        let weights = &all[panel * depth..panels.end * depth];
         // A few rows take several panels at a time, for enough chains and reads in flight.
         let unaided = Ahead::<0> { streams: [], stride: 0 };
         match (self.rows, panels.len()) {
@@ -96,7 +141,7 @@ impl<S: Simd> Product<'_, S> {
             _ if S::WIDE => self.run_tiles::<W, 2>(weights, panel, tiles),
             (2, _) => self.tile::<W, 2, 2, _>(0, panel, weights, unaided),
             _ => {
-                for (panel, weights) in panels.zip(weights.chunks(self.depth)) {
+                for (panel, weights) in panels.zip(weights.chunks(depth)) {
                     self.run_tiles::<W, 1>(weights, panel, tiles.clone());
                 }
             }
@@ -140,9 +185,10 @@ impl<S: Simd> Product<'_, S> {
         weights: &[W],
         ahead: Ahead<STREAMS>,
     ) {
-        let s = self.s;
-        let rows = from_fn(|r| &self.input[(row + r) * self.input_stride..]);
-        let panels = from_fn(|p| &weights[p * self.depth..][..self.depth]);
+        let (s, depth, row) = (self.s, self.matrix.inputs, self.first_row + row);
+        let source = |row: usize| self.sources.map_or(row, |sources| sources[row]);
+        let rows = from_fn(|r| &self.input[source(row + r) * self.input_stride..]);
+        let panels = from_fn(|p| &weights[p * depth..][..depth]);
         vectorized!(s, {
             let mut sums = [[s.splat(0.0); P]; R];
             accumulate(s, &mut sums, rows, panels, ahead);
@@ -157,17 +203,19 @@ impl<S: Simd> Product<'_, S> {
     #[inline(always)]
     fn finish(&self, row: usize, panel: usize, mut sum: S::V) {
         let s = self.s;
-        if let Some(bias) = self.bias.get(panel) {
+        if let Some(bias) = self.matrix.bias.get(panel) {
             sum = s.add(sum, s.load(bias));
         }
-        let column = if let Output::Gate = self.output { panel / 2 } else { panel };
+        let column = if let Output::Gate(_) = self.output { panel / 2 } else { panel };
         // SAFETY: tasks own whole pairs of panels, and so the columns that those give.
         let out = &mut unsafe { self.out.part(row, column, 1) }[0];
         *out = s.lanes(match self.output {
             Output::Store => sum,
-            Output::Add => s.add(s.load(out), sum),
-            Output::Gate if panel.is_multiple_of(2) => silu(s, sum),
-            Output::Gate => s.mul(s.load(out), sum),
+            Output::Divide(divisor) => s.div(sum, s.splat(divisor)),
+            Output::Add(scale) => s.add(s.load(out), s.mul(sum, s.splat(scale))),
+            Output::Gate(_) if panel % 2 == 1 => s.mul(s.load(out), sum),
+            Output::Gate(Activation::Silu) => silu(s, sum),
+            Output::Gate(Activation::GeluTanh) => gelu_tanh(s, sum),
         });
     }
 }

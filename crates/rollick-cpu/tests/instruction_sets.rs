@@ -18,8 +18,10 @@ fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
         max_model_len: 256,
         max_rows: 128,
         kv_blocks: None,
+        record_routes: false,
     };
     let mut executor = executor(&schema.config, &schema.decoder(weights), &config).unwrap();
+    let state_blocks = executor.capacity().state_blocks;
     let limits = Limits { vocab_size: 211, max_model_len: 256, eos_token_ids: vec![] };
     let params = SamplingParams { temperature: 0.8, top_k: 100, top_p: 0.9, ..Default::default() };
     let selection = Arc::new(params.select(&limits, 1).unwrap());
@@ -29,9 +31,15 @@ fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
     for rows in [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 90, 1] {
         let plan = StepPlan {
             slot_inits: std::mem::take(&mut slot_inits),
-            chunks: vec![Chunk { slot: 0, position, rows: 0..rows, blocks: 0..16 }],
+            chunks: vec![Chunk {
+                slot: 0,
+                position,
+                rows: 0..rows,
+                blocks: 0..16,
+                state: 16..16 + state_blocks,
+            }],
             tokens: (position..position + rows).map(|position| Some(position as u32)).collect(),
-            blocks: (0..16).rev().collect(),
+            blocks: (0..16).rev().chain(16..16 + state_blocks as u32).collect(),
             picks: vec![Pick { row: rows - 1, slot: 0 }],
             steps: 1,
             ..StepPlan::default()

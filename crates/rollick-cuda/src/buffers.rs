@@ -138,7 +138,7 @@ impl Buffers {
         let (rows, sequences) = (config.max_rows, config.max_batch());
         let mut angles = vec![0.0; config.max_model_len * model.head_dim];
         for (position, angles) in angles.chunks_exact_mut(model.head_dim).enumerate() {
-            model.rope.write_cos_sin(position, angles);
+            model.ropes[0].write_cos_sin(position, angles);
         }
         let angles = memory.filled("the rope table", &angles)?;
         let slots = Slots::new(model.vocab_size, config.max_num_seqs, memory)?;
@@ -165,7 +165,7 @@ impl Buffers {
             qkv: buffer(rows, 4 * padded(model.q_size() + 2 * model.kv_size()))?,
             queries: buffer(rows, 2 * model.q_size())?,
             attended: buffer(rows, 2 * padded(model.q_size()))?,
-            gated: buffer(rows, 2 * padded(model.intermediate_size))?,
+            gated: buffer(rows, 2 * padded(model.max_mlp_width()))?,
             logit_rows,
             logits: buffer(logit_rows, 4 * padded(model.vocab_size))?,
             edited_logits: buffer(logit_rows.min(sequences), 4 * padded(model.vocab_size))?,

@@ -5,7 +5,7 @@ use std::iter::successors;
 use std::sync::Arc;
 
 use rollick_core::{Capacity, Executor, ExecutorError, KvStore, Selection, StepOutput, StepPlan};
-use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Norm};
+use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Vector};
 
 use crate::buffers::{Allocator, Buffers};
 use crate::gpu::{self, DevicePtr, Gpu, Graph, Launch, Target};
@@ -64,6 +64,15 @@ impl Cuda {
     }
 
     pub fn check(model: &ModelConfig) -> Result<(), CudaError> {
+        // The kernels have what these families' layers need, and no more.
+        const FAMILIES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
+        if !FAMILIES.contains(&model.family()) {
+            return Err(CudaError::Unusable(format!(
+                "{} models are not supported on a GPU, only {} are; use --device cpu",
+                model.family(),
+                FAMILIES.join(", ")
+            )));
+        }
         match model.head_dim {
             64 | 128 => Ok(()),
             size => Err(CudaError::Unusable(format!(
@@ -76,7 +85,7 @@ impl Cuda {
     pub fn executor(
         self,
         model: &ModelConfig,
-        weights: &Decoder<Linear, Norm>,
+        weights: &Decoder<Linear, Vector>,
         config: &CudaConfig,
     ) -> Result<Box<dyn ModelExecutor>, CudaError> {
         Self::check(model)?;
@@ -169,7 +178,7 @@ struct CudaExecutor {
 impl Executor for CudaExecutor {
     fn capacity(&self) -> Capacity {
         let decode_steps = self.config.decode_steps;
-        Capacity { kv_blocks: self.kv_blocks, max_in_flight: 2, decode_steps }
+        Capacity { max_in_flight: 2, decode_steps, ..Capacity::plain(self.kv_blocks) }
     }
 
     fn numerics(&self) -> String {
@@ -226,7 +235,7 @@ impl Executor for CudaExecutor {
 }
 
 impl ModelExecutor for CudaExecutor {
-    fn write_weights(&mut self, update: &Decoder<Linear, Norm>) -> Result<(), ExecutorError> {
+    fn write_weights(&mut self, update: &Decoder<Linear, Vector>) -> Result<(), ExecutorError> {
         Ok(self.weights.write(&mut *self.gpu, update)?)
     }
 

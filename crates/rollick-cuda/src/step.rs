@@ -5,7 +5,9 @@ use std::f32::consts::LOG2_E;
 
 use bytemuck::Pod;
 use rollick_core::BLOCK_SIZE;
-use rollick_model::{Decoder, ModelConfig, Ops, QkNorm};
+use rollick_model::{
+    Attention, Decoder, DeltaNet, Experts, LinearId, Mlp, ModelConfig, Norms, Ops, VectorId,
+};
 
 use crate::CudaError;
 use crate::buffers::Buffers;
@@ -24,6 +26,8 @@ const REDUCE_BYTES: usize = 32 * 8;
 /// The size of `SearchScratch`.
 const SEARCH_BYTES: usize = REDUCE_BYTES + 16 + 2048 * 8;
 
+const REFUSED: &str = "`Cuda::check` refuses the families with other layers";
+
 /// The kernel's `mode`.
 #[derive(Clone, Copy)]
 enum Mode {
@@ -40,13 +44,14 @@ pub(crate) fn launch(
     buffers: &Buffers,
     extent: Extent,
 ) -> Result<(), CudaError> {
-    let mut step = Step { gpu, model, buffers, extent, result: Ok(()) };
+    let mut step = Step { gpu, weights: decoder, model, buffers, extent, result: Ok(()) };
     decoder.forward(&mut step);
     step.result
 }
 
 struct Step<'a> {
     gpu: &'a mut dyn Gpu,
+    weights: &'a Decoder<Matrix, DevicePtr>,
     model: &'a ModelConfig,
     buffers: &'a Buffers,
     extent: Extent,
@@ -71,7 +76,8 @@ impl Step<'_> {
     }
 
     /// Norms the first `rows` rows, or those that `gather` names if it is not null.
-    fn norm(&mut self, weight: DevicePtr, rows: usize, gather: DevicePtr) {
+    fn norm(&mut self, weight: VectorId, rows: usize, gather: DevicePtr) {
+        let weight = self.weights[weight];
         let (&Buffers { hidden, normed, .. }, size) = (self.buffers, self.model.hidden_size);
         let (width, size, eps) = (padded(size) as u32, size as u32, self.model.rms_norm_eps);
         let launch = Launch::new("rms_norm", [rows, 1], self.row_threads(), REDUCE_BYTES);
@@ -83,10 +89,11 @@ impl Step<'_> {
 
     fn multiply(
         &mut self,
-        matrix: &Matrix,
+        matrix: LinearId,
         (input, rows): (DevicePtr, usize),
         (mode, out): (Mode, DevicePtr),
     ) {
+        let matrix = &self.weights[matrix];
         let out_stride =
             if let Mode::Gate = mode { padded(matrix.outputs / 2) } else { matrix.outputs };
         let params = MatmulParams {
@@ -101,26 +108,20 @@ impl Step<'_> {
         };
         self.run(matrix.launch(rows, self.gpu.properties().multiprocessors), params);
     }
-}
 
-impl Ops for Step<'_> {
-    type Linear = Matrix;
-    type Norm = DevicePtr;
-
-    fn embed(&mut self, table: &Matrix) {
-        let &Buffers { rows, hidden, ref slots, .. } = self.buffers;
-        let (slots, width, table) = (slots.states, table.inputs as u32, table.weights);
-        let launch = Launch::new("embed", [self.extent.rows, 1], self.row_threads(), 0);
-        self.run(launch, EmbedParams { rows, slots, table, hidden, width, unused: 0 });
+    /// The first product of a half of a layer.
+    fn enter(&mut self, norms: Norms, matrix: LinearId, output: (Mode, DevicePtr)) {
+        self.norm(norms.input.expect(REFUSED), self.extent.rows, 0);
+        self.multiply(matrix, (self.buffers.normed, self.extent.rows), output);
     }
 
-    fn qkv(&mut self, &norm: &DevicePtr, weight: &Matrix) {
-        let (buffers, rows) = (self.buffers, self.extent.rows);
-        self.norm(norm, rows, 0);
-        self.multiply(weight, (buffers.normed, rows), (Mode::Store, buffers.qkv));
+    fn leave(&mut self, matrix: LinearId, input: DevicePtr) {
+        self.multiply(matrix, (input, self.extent.rows), (Mode::Add, self.buffers.hidden));
     }
 
-    fn rope_and_store(&mut self, layer: usize, qk_norm: Option<&QkNorm<DevicePtr>>) {
+    fn rope_and_store(&mut self, layer: &Attention) {
+        let [q_norm, k_norm] =
+            layer.qk_norms.map_or([0; 2], |norms| norms.map(|norm| self.weights[norm]));
         let (model, &Buffers { rows, tables, qkv, angles, queries, .. }) =
             (self.model, self.buffers);
         let params = RopeParams {
@@ -128,10 +129,10 @@ impl Ops for Step<'_> {
             tables,
             qkv,
             angles,
-            q_norm: qk_norm.map_or(0, |norms| norms.q),
-            k_norm: qk_norm.map_or(0, |norms| norms.k),
+            q_norm,
+            k_norm,
             queries,
-            cache: self.buffers.cache.layer(layer),
+            cache: self.buffers.cache.layer(layer.index),
             heads: model.num_heads as u32,
             kv_heads: model.num_kv_heads as u32,
             qkv_stride: padded(model.q_size() + 2 * model.kv_size()) as u32,
@@ -142,7 +143,7 @@ impl Ops for Step<'_> {
         self.run(Launch::new(kernel, grid, 32 * WARPS, 0), params);
     }
 
-    fn attend(&mut self, layer: usize, window: Option<usize>) {
+    fn attend(&mut self, layer: &Attention) {
         let (model, &Buffers { rows, tiles, tables, queries, attended, .. }) =
             (self.model, self.buffers);
         let params = AttentionParams {
@@ -150,10 +151,10 @@ impl Ops for Step<'_> {
             tiles,
             tables,
             queries,
-            cache: self.buffers.cache.layer(layer),
+            cache: self.buffers.cache.layer(layer.index),
             out: attended,
             group: (model.num_heads / model.num_kv_heads) as u32,
-            window: window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
+            window: layer.spec.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
             out_stride: padded(model.q_size()) as u32,
             scale: LOG2_E / (model.head_dim as f32).sqrt(),
         };
@@ -165,30 +166,38 @@ impl Ops for Step<'_> {
             params,
         );
     }
+}
 
-    fn add_attention(&mut self, weight: &Matrix) {
-        self.multiply(
-            weight,
-            (self.buffers.attended, self.extent.rows),
-            (Mode::Add, self.buffers.hidden),
-        );
+impl Ops for Step<'_> {
+    fn embed(&mut self, table: LinearId) {
+        let table = &self.weights[table];
+        let &Buffers { rows, hidden, ref slots, .. } = self.buffers;
+        let (slots, width, table) = (slots.states, table.inputs as u32, table.weights);
+        let launch = Launch::new("embed", [self.extent.rows, 1], self.row_threads(), 0);
+        self.run(launch, EmbedParams { rows, slots, table, hidden, width, unused: 0 });
     }
 
-    fn gate_up(&mut self, &norm: &DevicePtr, weight: &Matrix) {
-        let (buffers, rows) = (self.buffers, self.extent.rows);
-        self.norm(norm, rows, 0);
-        self.multiply(weight, (buffers.normed, rows), (Mode::Gate, buffers.gated));
+    fn attention(&mut self, layer: &Attention, norms: Norms) {
+        self.enter(norms, layer.qkv, (Mode::Store, self.buffers.qkv));
+        self.rope_and_store(layer);
+        self.attend(layer);
+        self.leave(layer.output, self.buffers.attended);
     }
 
-    fn add_mlp(&mut self, weight: &Matrix) {
-        self.multiply(
-            weight,
-            (self.buffers.gated, self.extent.rows),
-            (Mode::Add, self.buffers.hidden),
-        );
+    fn delta_net(&mut self, _: &DeltaNet, _: Norms) {
+        unreachable!("{REFUSED}");
     }
 
-    fn select(&mut self, &norm: &DevicePtr, head: &Matrix) {
+    fn mlp(&mut self, layer: &Mlp, norms: Norms) {
+        self.enter(norms, layer.gate_up, (Mode::Gate, self.buffers.gated));
+        self.leave(layer.down, self.buffers.gated);
+    }
+
+    fn experts(&mut self, _: &Experts, _: Norms) {
+        unreachable!("{REFUSED}");
+    }
+
+    fn select(&mut self, norm: VectorId, head: LinearId) {
         let (buffers, vocab_size) = (self.buffers, self.model.vocab_size);
         // The draw needs `4 * threads^2` to cover the vocabulary.
         let threads = (vocab_size / 32).next_power_of_two().clamp(64, 1024);
@@ -207,7 +216,7 @@ impl Ops for Step<'_> {
                 edited: buffers.edited_logits,
                 records: buffers.records,
                 vocab_size: vocab_size as u32,
-                stride: head.outputs as u32,
+                stride: self.weights[head].outputs as u32,
             };
             self.run(Launch::new("select_tokens", [count, 1], threads, SEARCH_BYTES), params);
         }

@@ -1,9 +1,8 @@
 //! All the weights in one run of bytes, which can move between the device and the host.
 
 use std::cell::Cell;
-use std::convert::Infallible;
 
-use rollick_model::{Decoder, Linear, Norm};
+use rollick_model::{Decoder, Linear, Vector};
 
 use crate::CudaError;
 use crate::buffers::Allocator;
@@ -56,14 +55,12 @@ impl Storage<'_> {
 }
 
 impl Weights {
-    pub fn zeros(shapes: &Decoder<Linear, Norm>, threads: usize) -> Self {
+    pub fn zeros(shapes: &Decoder<Linear, Vector>, threads: usize) -> Self {
         // No offset is zero, which stands for an absent bias.
         let end = Cell::new(ALIGNMENT);
         let take = |bytes: usize| end.replace(end.get() + bytes.next_multiple_of(ALIGNMENT)) as u64;
-        let Ok(offsets) = shapes.try_map::<_, _, Infallible>(
-            |linear| Ok(Matrix::new(linear, take)),
-            |norm| Ok(take(4 * padded(norm.size))),
-        );
+        let offsets =
+            shapes.map(|linear| Matrix::new(linear, take), |norm| take(4 * padded(norm.size)));
         Self { offsets, bytes: end.get(), place: Place::Nowhere, threads }
     }
 
@@ -82,11 +79,7 @@ impl Weights {
     }
 
     pub fn decoder_at(&self, start: DevicePtr) -> Decoder<Matrix, DevicePtr> {
-        let Ok(decoder) = self.offsets.try_map::<_, _, Infallible>(
-            |matrix| Ok(matrix.moved_by(start)),
-            |norm| Ok(start + norm),
-        );
-        decoder
+        self.offsets.map(|matrix| matrix.moved_by(start), |norm| start + norm)
     }
 
     /// Leaves the device, whose memory the caller may then free.
@@ -109,7 +102,7 @@ impl Weights {
     pub fn write(
         &mut self,
         gpu: &mut dyn Gpu,
-        update: &Decoder<Linear, Norm>,
+        update: &Decoder<Linear, Vector>,
     ) -> Result<(), CudaError> {
         if let Place::Nowhere = self.place {
             self.place = Place::Host(vec![0; self.bytes]);
@@ -123,8 +116,8 @@ impl Weights {
             update,
             &mut storage,
             |matrix, linear, storage| matrix.write(linear, self.threads, storage),
-            |offset, norm, storage| match norm.values {
-                Some(values) => storage.write(*offset, bytemuck::cast_slice(&values.to_f32())),
+            |offset, norm, storage| match norm.values() {
+                Some(values) => storage.write(*offset, bytemuck::cast_slice(&values)),
                 None => Ok(()),
             },
         )

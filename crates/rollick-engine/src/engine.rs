@@ -14,7 +14,9 @@ use rollick_text::Tokenizer;
 use crate::results::Open;
 use crate::transcript::Decoding;
 use crate::worker::{Command, SharedBoard, Worker};
-use crate::{AbortHandle, EngineError, Handoff, Observer, Pending, RequestOutput, Streaming};
+use crate::{
+    AbortHandle, EngineError, Handoff, Observer, Pending, RequestOutput, Routing, Streaming,
+};
 
 /// A loaded model on a back end.
 pub struct Setup {
@@ -48,6 +50,10 @@ pub struct EngineInfo {
     pub limits: Limits,
     pub max_num_seqs: usize,
     pub kv_cache_tokens: usize,
+    /// How much of that cache one sample's recurrent state takes. Zero if the model has none.
+    pub state_cache_tokens: usize,
+    /// Set if samples come with their routed experts.
+    pub routing: Option<Routing>,
 }
 
 /// A running engine. Share it by reference; dropping it stops its thread.
@@ -188,6 +194,10 @@ impl Engine {
     }
 
     fn validate(&self, mut request: Request) -> Result<ValidRequest, RequestError> {
+        if request.params.routed_experts_prompt_start > 0 && self.info.routing.is_none() {
+            let problem = "needs an engine with --enable-return-routed-experts".into();
+            return Err(RequestError { param: "routed_experts_prompt_start", problem });
+        }
         let SamplingParams { stop, stop_token_ids, skip_special_tokens, .. } = &mut request.params;
         for text in stop {
             let Some(tokenizer) = &self.tokenizer else {
@@ -216,15 +226,17 @@ impl Drop for Engine {
 
 impl Setup {
     fn info(&self) -> EngineInfo {
-        let kv_cache_tokens = self.executor.capacity().kv_blocks * BLOCK_SIZE;
+        let capacity = self.executor.capacity();
+        let (kv_cache_tokens, room) = (capacity.kv_blocks * BLOCK_SIZE, capacity.max_context());
         let mut limits = self.limits.clone();
-        if kv_cache_tokens < limits.max_model_len {
+        if room < limits.max_model_len {
+            let beside = if room < kv_cache_tokens { " beside a sample's states" } else { "" };
             tracing::warn!(
-                "the KV cache holds {kv_cache_tokens} tokens, so the context is lowered from {} to \
-                 {kv_cache_tokens}; raise --kv-cache-tokens for more",
+                "the KV cache holds {room} tokens{beside}, so the context is lowered from {} to \
+                 {room}; raise --kv-cache-tokens for more",
                 limits.max_model_len
             );
-            limits.max_model_len = kv_cache_tokens;
+            limits.max_model_len = room;
         }
         EngineInfo {
             model: self.model.clone(),
@@ -237,7 +249,19 @@ impl Setup {
             limits,
             max_num_seqs: self.max_num_seqs,
             kv_cache_tokens,
+            state_cache_tokens: capacity.state_blocks * BLOCK_SIZE,
+            routing: self.routing(),
         }
+    }
+
+    pub(crate) fn routing(&self) -> Option<Routing> {
+        let (config, recorded) = (&self.schema.config, self.executor.capacity().routes_per_row > 0);
+        let experts = config.routed_layers().next().filter(|_| recorded)?;
+        Some(Routing {
+            layers: config.num_layers(),
+            top_k: experts.top_k,
+            num_experts: experts.count,
+        })
     }
 
     pub(crate) fn scheduler_config(&self) -> SchedulerConfig {

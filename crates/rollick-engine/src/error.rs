@@ -18,7 +18,7 @@ pub enum EngineError {
     Text(String),
     /// Only this request failed.
     #[error(
-        "the results passed 1 GiB; lower n, max_tokens or logprobs, or narrow the sampling mask"
+        "the results passed 1 GiB; lower n, max_tokens or logprobs, narrow the sampling mask, or raise routed_experts_prompt_start"
     )]
     TooLarge,
     /// Only this request failed.

@@ -44,10 +44,16 @@ pub enum KvError {
 pub(crate) type Access = Arc<Mutex<Option<Arc<dyn KvStore>>>>;
 
 /// Blocks for all of a prompt but its last token. Dropping it gives them back.
+///
+/// The blocks of a recurrent state travel like full blocks of KV, and come just after those.
 pub struct HeldKv {
     pub layout: KvLayout,
     /// Of the weights that the KV belongs to.
     pub fingerprint: Arc<str>,
+    pub state_blocks: usize,
+    /// Zero unless routed experts are recorded.
+    pub routes_per_token: usize,
+    pub(crate) routes: Vec<u16>,
     pub(crate) blocks: Vec<BlockId>,
     pub(crate) tokens: usize,
     pub(crate) access: Access,
@@ -61,13 +67,18 @@ impl HeldKv {
         &self.blocks
     }
 
+    /// The routed experts of an export's tokens, from that block on.
+    pub fn routes(&self, first_block: usize) -> &[u16] {
+        self.routes.get(first_block * BLOCK_SIZE * self.routes_per_token..).unwrap_or_default()
+    }
+
     pub fn is_revoked(&self) -> bool {
         !self.access.lock().is_ok_and(|store| store.is_some())
     }
 
     /// Copies out one layer of some of its blocks, in the order of [`KvStore`].
     pub fn read(&self, layer: usize, blocks: Range<usize>, out: &mut [u8]) -> Result<(), KvError> {
-        let tokens = self.tokens - blocks.start * BLOCK_SIZE;
+        let tokens = self.tokens + self.state_blocks * BLOCK_SIZE - blocks.start * BLOCK_SIZE;
         // SAFETY: the engine neither writes held blocks nor frees them while we have access.
         self.copy(layer, blocks, out.len(), |store, ids| unsafe {
             store.read(layer, ids, tokens, out)
@@ -105,6 +116,7 @@ pub struct KvImport {
     pub(crate) held: HeldKv,
     pub(crate) first_block: usize,
     pub(crate) written_blocks: usize,
+    pub(crate) routes: Vec<u16>,
     pub(crate) alive: flume::Receiver<()>,
 }
 
@@ -132,16 +144,27 @@ impl KvImport {
         })
     }
 
+    /// How many ids of routed experts it still lacks.
+    pub fn missing_routes(&self) -> usize {
+        (self.held.tokens - self.first_block * BLOCK_SIZE) * self.held.routes_per_token
+            - self.routes.len()
+    }
+
+    pub fn add_routes(&mut self, ids: impl IntoIterator<Item = u16>) {
+        self.routes.extend(ids);
+    }
+
     /// Ends when the engine has taken the blocks back.
     pub fn revoked(&self) -> impl Future<Output = ()> + use<> {
         let alive = self.alive.clone();
         async move { _ = alive.into_recv_async().await }
     }
 
-    /// Lets the request run on the KV. Every layer of each missing block has been written.
+    /// Lets the request run on the KV. Every layer of each missing block has come, and every route.
     pub fn commit(mut self) {
         assert_eq!(self.written_blocks, self.missing().len() * self.held.layout.layers);
-        self.held.outcome = Outcome::Loaded;
+        assert_eq!(self.missing_routes(), 0);
+        self.held.outcome = Outcome::Loaded(self.routes);
     }
 
     /// Ends the request with [`EngineError::Transfer`](crate::EngineError::Transfer).

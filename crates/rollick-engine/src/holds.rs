@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
-use rollick_core::{Hold, KvStore, RequestId, Scheduler};
+use rollick_core::{BLOCK_SIZE, Hold, KvStore, RequestId, Scheduler};
 
 use crate::handoff::{Access, HeldKv, KvImport};
 use crate::worker::Command;
@@ -12,7 +12,8 @@ use crate::worker::Command;
 pub(crate) enum Outcome {
     #[default]
     Dropped,
-    Loaded,
+    /// With the routed experts of the tokens that came.
+    Loaded(Vec<u16>),
     Failed(String),
 }
 
@@ -38,12 +39,14 @@ pub(crate) struct Holds {
     entries: HashMap<u64, Entry>,
     imports: HashMap<RequestId, u64>,
     serial: u64,
+    routes_per_token: usize,
     commands: mpsc::Sender<Command>,
 }
 
 impl Holds {
-    pub fn new(commands: mpsc::Sender<Command>) -> Self {
-        Self { source: None, entries: HashMap::new(), imports: HashMap::new(), serial: 0, commands }
+    pub fn new(commands: mpsc::Sender<Command>, routes_per_token: usize) -> Self {
+        let (entries, imports) = Default::default();
+        Self { source: None, entries, imports, serial: 0, routes_per_token, commands }
     }
 
     pub fn export(&mut self, hold: Hold) -> HeldKv {
@@ -54,7 +57,7 @@ impl Holds {
         let ((sender, alive), first_block) = (flume::bounded(0), hold.filled());
         let held = self.lend(hold, Some((request, sender)));
         self.imports.insert(request, held.id);
-        KvImport { held, first_block, written_blocks: 0, alive }
+        KvImport { held, first_block, written_blocks: 0, routes: Vec::new(), alive }
     }
 
     /// Returns the request that must fail, and why. A hold that was revoked is no error.
@@ -71,7 +74,8 @@ impl Holds {
             return None;
         };
         self.imports.remove(&request);
-        scheduler.end_import(request, hold, matches!(outcome, Outcome::Loaded));
+        let loaded = if let Outcome::Loaded(routes) = &outcome { Some(&routes[..]) } else { None };
+        scheduler.end_import(request, hold, loaded);
         if let Outcome::Failed(cause) = outcome { Some((request, cause)) } else { None }
     }
 
@@ -94,14 +98,18 @@ impl Holds {
         }
     }
 
-    fn lend(&mut self, hold: Hold, import: Option<(RequestId, flume::Sender<()>)>) -> HeldKv {
+    fn lend(&mut self, mut hold: Hold, import: Option<(RequestId, flume::Sender<()>)>) -> HeldKv {
         let (store, fingerprint) = self.source.clone().expect("steps run only when awake");
         self.serial += 1;
+        let (full, partial) = hold.blocks().split_at(hold.tokens() / BLOCK_SIZE);
         let held = HeldKv {
             layout: store.layout(),
             fingerprint,
-            blocks: hold.blocks().into(),
+            blocks: [full, hold.state(), partial].concat(),
             tokens: hold.tokens(),
+            state_blocks: hold.state().len(),
+            routes_per_token: self.routes_per_token,
+            routes: hold.take_routes(),
             access: Arc::new(Mutex::new(Some(store))),
             id: self.serial,
             outcome: Outcome::Dropped,

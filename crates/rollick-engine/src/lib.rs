@@ -17,5 +17,5 @@ pub use engine::{Engine, EngineInfo, Setup, random_seed};
 pub use error::EngineError;
 pub use handoff::{Handoff, HeldKv, KvError, KvImport};
 pub use observer::{Observer, SampleReport};
-pub use output::{Completion, Delta, Event, RequestOutput, WeightSpan};
+pub use output::{Completion, Delta, Event, RequestOutput, RoutedExperts, Routing, WeightSpan};
 pub use pending::{AbortHandle, Pending, Streaming};

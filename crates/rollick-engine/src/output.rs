@@ -36,6 +36,40 @@ pub struct Completion {
     pub stop_reason: Option<StopReason>,
     /// Which weights gave which of the tokens, in order.
     pub weight_versions: Vec<WeightSpan>,
+    /// If the engine records them, and the sample was not aborted before its first token.
+    pub routed_experts: Option<RoutedExperts>,
+}
+
+/// The sizes of a mixture's routing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Routing {
+    /// All of the model's layers, dense ones too.
+    pub layers: usize,
+    pub top_k: usize,
+    pub num_experts: usize,
+}
+
+/// The experts that a sample's tokens passed through, for a trainer to use again.
+///
+/// There is a row for each token of prompt and output from `start` on, but for the last, which the
+/// model never took as input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RoutedExperts {
+    pub routing: Routing,
+    /// The request's `routed_experts_prompt_start`.
+    pub start: usize,
+    /// Row-major in [`RoutedExperts::shape`], a layer's best expert first. A dense layer has zeros.
+    pub ids: Vec<u16>,
+}
+
+impl RoutedExperts {
+    /// Tokens, layers, and experts for each.
+    pub fn shape(&self) -> [usize; 3] {
+        let Routing { layers, top_k, .. } = self.routing;
+        [self.ids.len() / (layers * top_k), layers, top_k]
+    }
 }
 
 /// Tokens `start..end` of a sample came from the weights with this label.
@@ -76,7 +110,7 @@ impl RequestOutput {
 #[derive(Clone, Debug)]
 pub enum Event {
     Delta(Delta),
-    /// Comes last. Its completions hold no tokens, since the deltas did.
+    /// Comes last. Its completions hold no tokens or experts, since the deltas did.
     Done(RequestOutput),
 }
 
@@ -94,4 +128,6 @@ pub struct Delta {
     pub finish: Option<Finish>,
     /// Of the whole sample, on its last delta.
     pub weight_versions: Vec<WeightSpan>,
+    /// Likewise.
+    pub routed_experts: Option<RoutedExperts>,
 }

@@ -12,8 +12,8 @@ use rollick_text::TextStream;
 use crate::holds::Holds;
 use crate::transcript::Decoding;
 use crate::{
-    Completion, Delta, EngineError, Event, Handoff, Observer, RequestOutput, SampleReport,
-    WeightSpan,
+    Completion, Delta, EngineError, Event, Handoff, Observer, RequestOutput, RoutedExperts,
+    Routing, SampleReport, WeightSpan,
 };
 
 pub(crate) type Reply = flume::Sender<Result<Event, EngineError>>;
@@ -39,6 +39,7 @@ pub(crate) struct Open {
     arrived: Instant,
     unfinished: u32,
     bytes: usize,
+    routed_experts_prompt_start: usize,
     running: HashMap<u32, Running>,
     streams: bool,
     handoff: Handoff,
@@ -59,6 +60,7 @@ impl Open {
             finish_reason: FinishReason::Abort,
             stop_reason: None,
             weight_versions: Vec::new(),
+            routed_experts: None,
         };
         let output = RequestOutput {
             prompt_token_ids: request.prompt.clone(),
@@ -75,6 +77,7 @@ impl Open {
             arrived,
             unfinished: request.n,
             bytes: 0,
+            routed_experts_prompt_start: request.routed_experts_prompt_start,
             running,
             streams,
             handoff,
@@ -92,14 +95,22 @@ pub(crate) struct Results {
     /// Labels the tokens from now on.
     pub weight_version: Arc<str>,
     pub observer: Option<Arc<dyn Observer>>,
+    routing: Option<Routing>,
     open: HashMap<RequestId, Open>,
     /// What is to be sent after this step.
     outbox: Vec<(Reply, Result<Event, EngineError>)>,
 }
 
 impl Results {
-    pub fn new(holds: Holds, weight_version: Arc<str>) -> Self {
-        Self { holds, weight_version, observer: None, open: HashMap::new(), outbox: Vec::new() }
+    pub fn new(holds: Holds, weight_version: Arc<str>, routing: Option<Routing>) -> Self {
+        Self {
+            holds,
+            weight_version,
+            observer: None,
+            routing,
+            open: HashMap::new(),
+            outbox: Vec::new(),
+        }
     }
 
     pub fn open(&mut self, id: RequestId, open: Open) {
@@ -145,6 +156,7 @@ impl Results {
             }
         }
         let weight_versions = if finish.is_some() { spans.clone() } else { Vec::new() };
+        let routed_experts = completion.routed_experts.take_if(|_| *streams && finish.is_some());
         match self.outbox.last_mut() {
             _ if error.is_some() => {}
             _ if !*streams => completion.tokens.extend(token),
@@ -153,6 +165,7 @@ impl Results {
             {
                 delta.tokens.extend(token);
                 (delta.finish, delta.weight_versions) = (finish, weight_versions);
+                delta.routed_experts = routed_experts;
             }
             _ => {
                 let delta = Delta {
@@ -162,6 +175,7 @@ impl Results {
                     text: None,
                     finish,
                     weight_versions,
+                    routed_experts,
                 };
                 self.outbox.push((reply.clone(), Ok(Event::Delta(delta))));
             }
@@ -201,6 +215,19 @@ impl Sink for Results {
 
     fn export(&mut self, request: RequestId, hold: Hold) {
         get(&mut self.open, request).output.kv = Some(Arc::new(self.holds.export(hold)));
+    }
+
+    fn routes(&mut self, sample: SampleId, ids: Vec<u16>) {
+        let routing = self.routing.expect("the executor records them");
+        let open = get(&mut self.open, sample.request);
+        open.bytes += size_of_val(&*ids);
+        if open.bytes > MAX_RESULT_BYTES {
+            open.error = Some(EngineError::TooLarge);
+            return;
+        }
+        let start = open.routed_experts_prompt_start;
+        let so_far = &mut open.output.completions[sample.index as usize].routed_experts;
+        so_far.get_or_insert(RoutedExperts { routing, start, ids: Vec::new() }).ids.extend(ids);
     }
 
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
@@ -279,7 +306,8 @@ mod tests {
         let limits = Limits { vocab_size: 2, max_model_len: 9, eos_token_ids: vec![] };
         let request = Request::new(vec![0], Default::default()).validate(&limits, 0).unwrap();
         let sample = SampleId { request: RequestId { priority: 0, arrival: 0 }, index: 0 };
-        let mut results = Results::new(Holds::new(std::sync::mpsc::channel().0), "".into());
+        let mut results =
+            Results::new(Holds::new(std::sync::mpsc::channel().0, 0), "".into(), None);
         let (reply, output) = flume::bounded(1);
         results.open(sample.request, Open::new(&request, None, false, Handoff::default(), reply));
         results.admitted(sample);

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,8 +10,8 @@ use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
-use crate::tensor::Bytes;
-use crate::{DType, ModelError, NamedTensor, json};
+use crate::tensor::{Bytes, Slice};
+use crate::{DType, ModelConfig, ModelError, NamedTensor, json};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -22,28 +21,25 @@ struct Index {
     weight_map: BTreeMap<String, PathBuf>,
 }
 
-struct Slice(Bytes, Range<usize>);
-
-impl AsRef<[u8]> for Slice {
-    fn as_ref(&self) -> &[u8] {
-        &(*self.0).as_ref()[self.1.clone()]
-    }
-}
-
 /// Maps the files, for a model that is loaded at once.
-pub(crate) fn map(dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
+pub(crate) fn map(config: &ModelConfig, dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
     // SAFETY: a map is sound while nobody rewrites the file. It is held only during loading.
-    tensors(dir, true, |path| Ok(Arc::new(unsafe { Mmap::map(&File::open(path)?) }?)))
+    tensors(config, dir, true, |path| Ok(Arc::new(unsafe { Mmap::map(&File::open(path)?) }?)))
 }
 
 /// Copies the files into memory: a trainer may write them again before an update's turn comes.
-pub(crate) fn read(dir: &Path, complete: bool) -> Result<Vec<NamedTensor>, ModelError> {
-    tensors(dir, complete, |path| Ok(Arc::new(std::fs::read(path)?)))
+pub(crate) fn read(
+    config: &ModelConfig,
+    dir: &Path,
+    complete: bool,
+) -> Result<Vec<NamedTensor>, ModelError> {
+    tensors(config, dir, complete, |path| Ok(Arc::new(std::fs::read(path)?)))
 }
 
 /// A `complete` checkpoint may have other tensors too, such as a value head. In a partial one, they
 /// could be misnamed ones of the model, so they are left for the check to refuse.
 fn tensors(
+    config: &ModelConfig,
     dir: &Path,
     complete: bool,
     open: impl Fn(&Path) -> io::Result<Bytes>,
@@ -52,13 +48,18 @@ fn tensors(
     for name in shard_names(dir)? {
         let path = dir.join(name);
         let shard = open(&path).map_err(|error| ModelError::new(&path, error))?;
-        add_shard(&shard, complete, &mut tensors)
+        add_shard(config, &shard, complete, &mut tensors)
             .map_err(|problem| ModelError::new(&path, problem))?;
     }
     Ok(tensors)
 }
 
-fn add_shard(shard: &Bytes, complete: bool, tensors: &mut Vec<NamedTensor>) -> Result<(), String> {
+fn add_shard(
+    config: &ModelConfig,
+    shard: &Bytes,
+    complete: bool,
+    tensors: &mut Vec<NamedTensor>,
+) -> Result<(), String> {
     let bytes = (**shard).as_ref();
     if bytes.starts_with(b"version https://git-lfs") {
         return Err("this is a Git LFS pointer, not the weights; run `git lfs pull`".into());
@@ -71,6 +72,9 @@ fn add_shard(shard: &Bytes, complete: bool, tensors: &mut Vec<NamedTensor>) -> R
     })?;
     let start = size_of::<u64>() + header_len;
     for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
+        if !config.uses(&name) {
+            continue;
+        }
         if complete && !name.starts_with("model.") && !name.starts_with("lm_head") {
             tracing::warn!("tensor {name:?} is not part of the language model, and is not loaded");
             continue;

@@ -1,137 +1,206 @@
 //! The one forward pass that every family and every back end shares.
+//!
+//! Layers name their weights by number. So the weights are two flat lists, and one layout of the
+//! layers serves every form of them: where they come from, as given, and as a back end packs them.
+
+use std::ops::Index;
+use std::sync::Arc;
+
+use crate::{Activation, AttentionSpec, DeltaNetSpec, ExpertsSpec};
 
 /// A back end's fused ops. They work on its own buffers, for all the rows of the current step.
+///
+/// Each half of a layer is `hidden += residual_scale * norm(f(norm(hidden)))`, with the norms it has.
 pub trait Ops {
-    /// A matrix and its optional bias, in the back end's layout.
-    type Linear;
-    /// The weight of an RMS norm.
-    type Norm;
-
-    /// `hidden = table[token]`
-    fn embed(&mut self, table: &Self::Linear);
-    /// `qkv = norm(hidden) * weight`
-    fn qkv(&mut self, norm: &Self::Norm, weight: &Self::Linear);
-    /// Norms and rotates the heads of q and k, and stores k and v in the layer's cache.
-    fn rope_and_store(&mut self, layer: usize, qk_norm: Option<&QkNorm<Self::Norm>>);
-    /// `attended = softmax(q * k / sqrt(head_dim)) * v`, over the last `window` positions.
-    fn attend(&mut self, layer: usize, window: Option<usize>);
-    /// `hidden += attended * weight`
-    fn add_attention(&mut self, weight: &Self::Linear);
-    /// `gated = silu(gate) * up`, where `gate, up = norm(hidden) * weight`
-    fn gate_up(&mut self, norm: &Self::Norm, weight: &Self::Linear);
-    /// `hidden += gated * weight`
-    fn add_mlp(&mut self, weight: &Self::Linear);
-    /// Picks or scores a token from `norm(hidden) * head`, in the rows that ask for one.
-    fn select(&mut self, norm: &Self::Norm, head: &Self::Linear);
+    /// `hidden = table[token] * embedding_scale`
+    fn embed(&mut self, table: LinearId);
+    fn attention(&mut self, layer: &Attention, norms: Norms);
+    fn delta_net(&mut self, layer: &DeltaNet, norms: Norms);
+    fn mlp(&mut self, layer: &Mlp, norms: Norms);
+    fn experts(&mut self, layer: &Experts, norms: Norms);
+    /// Picks or scores a token from `norm(hidden) * head / logit_scale`, in the rows that ask for one.
+    fn select(&mut self, norm: VectorId, head: LinearId);
 }
 
-/// RMS norms over each query and key head.
-pub struct QkNorm<N> {
-    pub q: N,
-    pub k: N,
+/// A matrix and its optional bias.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct LinearId(pub(crate) usize);
+
+/// A weight that is used value by value, such as that of a norm.
+#[derive(Clone, Copy)]
+pub struct VectorId(pub(crate) usize);
+
+#[derive(Clone, Copy)]
+pub struct Norms {
+    pub input: Option<VectorId>,
+    pub output: Option<VectorId>,
 }
 
-pub(crate) struct Layer<L, N> {
-    pub attention_norm: N,
-    pub qkv: L,
-    pub qk_norm: Option<QkNorm<N>>,
-    pub window: Option<usize>,
-    pub output: L,
-    pub mlp_norm: N,
-    pub gate_up: L,
-    pub down: L,
+pub struct Attention {
+    pub spec: AttentionSpec,
+    /// Its number among the attention layers, which is its layer in the KV cache.
+    pub index: usize,
+    /// No later layer looks at other tokens.
+    pub is_last: bool,
+    /// Gives all queries, then keys, then values, and then the gates if it has them.
+    pub qkv: LinearId,
+    /// Of the queries and of the keys.
+    pub qk_norms: Option<[VectorId; 2]>,
+    pub output: LinearId,
 }
 
-/// A model's weights, as linear maps `L` and norms `N`.
-pub struct Decoder<L, N> {
-    pub(crate) embedding: L,
-    pub(crate) layers: Vec<Layer<L, N>>,
-    pub(crate) final_norm: N,
-    /// `None` when it is the embedding.
-    pub(crate) head: Option<L>,
+/// For each token and value head, with `q` and `k` of unit length and `q` then over `sqrt(key_dim)`:
+///
+/// ```text
+/// q, k, v = silu(conv(qkv(x)))
+/// z, b, a = gates(x)
+/// S *= exp(decay_rate * softplus(a + dt_bias))
+/// S += k (sigmoid(b) * (v - S'k))'
+/// y = output(norm(S'q) * silu(z))
+/// ```
+pub struct DeltaNet {
+    pub spec: DeltaNetSpec,
+    /// Its number among the DeltaNet layers.
+    pub index: usize,
+    pub qkv: LinearId,
+    pub gates: LinearId,
+    /// Tap by tap, the oldest input's first.
+    pub conv: VectorId,
+    pub decay_rate: VectorId,
+    pub dt_bias: VectorId,
+    pub norm: VectorId,
+    pub output: LinearId,
 }
 
-impl<L, N> Decoder<L, N> {
-    pub fn forward(&self, ops: &mut impl Ops<Linear = L, Norm = N>) {
-        ops.embed(&self.embedding);
-        for (index, layer) in self.layers.iter().enumerate() {
-            ops.qkv(&layer.attention_norm, &layer.qkv);
-            ops.rope_and_store(index, layer.qk_norm.as_ref());
-            ops.attend(index, layer.window);
-            ops.add_attention(&layer.output);
-            ops.gate_up(&layer.mlp_norm, &layer.gate_up);
-            ops.add_mlp(&layer.down);
+#[derive(Clone, Copy)]
+pub struct Mlp {
+    pub activation: Activation,
+    pub gate_up: LinearId,
+    pub down: LinearId,
+}
+
+/// A tie between experts goes to the lowest id, and a token's experts are summed in order of id.
+pub struct Experts {
+    pub spec: ExpertsSpec,
+    /// Its number among all the layers.
+    pub layer: usize,
+    /// Has an output for each of `experts`.
+    pub router: LinearId,
+    /// By id, and then the shared one if there is one.
+    pub experts: Vec<Mlp>,
+}
+
+/// Half of a layer.
+pub(crate) enum Block {
+    Attention(Attention),
+    DeltaNet(DeltaNet),
+    Mlp(Mlp),
+    Experts(Experts),
+}
+
+pub(crate) struct Layers {
+    pub embedding: LinearId,
+    pub blocks: Vec<(Block, Norms)>,
+    pub final_norm: VectorId,
+    /// It may be the embedding.
+    pub head: LinearId,
+}
+
+/// A model's weights, as linear maps `L` and vectors `V`.
+pub struct Decoder<L, V> {
+    pub(crate) layers: Arc<Layers>,
+    pub(crate) linears: Vec<L>,
+    pub(crate) vectors: Vec<V>,
+}
+
+impl<L, V> Decoder<L, V> {
+    pub fn forward(&self, ops: &mut impl Ops) {
+        ops.embed(self.layers.embedding);
+        for (block, norms) in &self.layers.blocks {
+            match block {
+                Block::Attention(layer) => ops.attention(layer, *norms),
+                Block::DeltaNet(layer) => ops.delta_net(layer, *norms),
+                Block::Mlp(layer) => ops.mlp(layer, *norms),
+                Block::Experts(layer) => ops.experts(layer, *norms),
+            }
         }
-        ops.select(&self.final_norm, self.head());
+        ops.select(self.layers.final_norm, self.layers.head);
     }
 
     pub fn head(&self) -> &L {
-        self.head.as_ref().unwrap_or(&self.embedding)
+        &self[self.layers.head]
     }
 
-    /// The linear maps that a step reads whole.
+    /// The linear maps that a step multiplies by, if it uses every expert.
     pub fn products(&self) -> impl Iterator<Item = &L> {
-        let layers = self.layers.iter().flat_map(|l| [&l.qkv, &l.output, &l.gate_up, &l.down]);
-        layers.chain([self.head()])
+        let Layers { embedding, head, .. } = *self.layers;
+        let ids = (0..self.linears.len()).map(LinearId);
+        ids.filter(move |&id| id != embedding && id != head).chain([head]).map(|id| &self[id])
     }
 
-    /// Visits each weight with its counterpart in another form of the same model.
-    pub fn try_zip<M, O, C, E>(
-        &mut self,
-        other: &Decoder<M, O>,
-        context: &mut C,
-        linear: impl Fn(&mut L, &M, &mut C) -> Result<(), E>,
-        norm: impl Fn(&mut N, &O, &mut C) -> Result<(), E>,
-    ) -> Result<(), E> {
-        linear(&mut self.embedding, &other.embedding, context)?;
-        for (own, other) in self.layers.iter_mut().zip(&other.layers) {
-            norm(&mut own.attention_norm, &other.attention_norm, context)?;
-            linear(&mut own.qkv, &other.qkv, context)?;
-            if let (Some(own), Some(other)) = (&mut own.qk_norm, &other.qk_norm) {
-                norm(&mut own.q, &other.q, context)?;
-                norm(&mut own.k, &other.k, context)?;
-            }
-            linear(&mut own.output, &other.output, context)?;
-            norm(&mut own.mlp_norm, &other.mlp_norm, context)?;
-            linear(&mut own.gate_up, &other.gate_up, context)?;
-            linear(&mut own.down, &other.down, context)?;
-        }
-        if let (Some(own), Some(other)) = (&mut self.head, &other.head) {
-            linear(own, other, context)?;
-        }
-        norm(&mut self.final_norm, &other.final_norm, context)
+    /// The part of [`Decoder::products`] that a token reads only if it is routed there.
+    pub fn routed_products(&self) -> impl Iterator<Item = &L> {
+        let experts = self.layers.blocks.iter().flat_map(|(block, _)| match block {
+            Block::Experts(layer) => &layer.experts[..layer.spec.count],
+            _ => &[],
+        });
+        experts.flat_map(|expert| [&self[expert.gate_up], &self[expert.down]])
     }
 
     pub fn linears_mut(&mut self) -> impl Iterator<Item = &mut L> {
-        let layers = self.layers.iter_mut();
-        let layers = layers.flat_map(|l| [&mut l.qkv, &mut l.output, &mut l.gate_up, &mut l.down]);
-        layers.chain([&mut self.embedding]).chain(&mut self.head)
+        self.linears.iter_mut()
     }
 
-    /// Converts each weight, as a back end does to pack it.
-    pub fn try_map<M, O, E>(
+    /// Visits each weight with its counterpart in another form of the same model.
+    pub fn try_zip<M, W, C, E>(
+        &mut self,
+        other: &Decoder<M, W>,
+        context: &mut C,
+        linear: impl Fn(&mut L, &M, &mut C) -> Result<(), E>,
+        vector: impl Fn(&mut V, &W, &mut C) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut linears = self.linears.iter_mut().zip(&other.linears);
+        linears.try_for_each(|(own, other)| linear(own, other, context))?;
+        let mut vectors = self.vectors.iter_mut().zip(&other.vectors);
+        vectors.try_for_each(|(own, other)| vector(own, other, context))
+    }
+
+    /// Converts each weight, as a back end does to pack it. Linear maps come in order of use.
+    pub fn try_map<M, W, E>(
         &self,
-        linear: impl Fn(&L) -> Result<M, E>,
-        norm: impl Fn(&N) -> Result<O, E>,
-    ) -> Result<Decoder<M, O>, E> {
-        let qk_norm = |qk: &QkNorm<N>| Ok(QkNorm { q: norm(&qk.q)?, k: norm(&qk.k)? });
-        let layer = |layer: &Layer<L, N>| {
-            Ok(Layer {
-                attention_norm: norm(&layer.attention_norm)?,
-                qkv: linear(&layer.qkv)?,
-                qk_norm: layer.qk_norm.as_ref().map(qk_norm).transpose()?,
-                window: layer.window,
-                output: linear(&layer.output)?,
-                mlp_norm: norm(&layer.mlp_norm)?,
-                gate_up: linear(&layer.gate_up)?,
-                down: linear(&layer.down)?,
-            })
-        };
+        linear: impl FnMut(&L) -> Result<M, E>,
+        vector: impl FnMut(&V) -> Result<W, E>,
+    ) -> Result<Decoder<M, W>, E> {
         Ok(Decoder {
-            embedding: linear(&self.embedding)?,
-            layers: self.layers.iter().map(layer).collect::<Result<_, E>>()?,
-            final_norm: norm(&self.final_norm)?,
-            head: self.head.as_ref().map(&linear).transpose()?,
+            layers: self.layers.clone(),
+            linears: self.linears.iter().map(linear).collect::<Result<_, E>>()?,
+            vectors: self.vectors.iter().map(vector).collect::<Result<_, E>>()?,
         })
+    }
+
+    pub fn map<M, W>(
+        &self,
+        linear: impl FnMut(&L) -> M,
+        vector: impl FnMut(&V) -> W,
+    ) -> Decoder<M, W> {
+        let linears = self.linears.iter().map(linear).collect();
+        let vectors = self.vectors.iter().map(vector).collect();
+        Decoder { layers: self.layers.clone(), linears, vectors }
+    }
+}
+
+impl<L, V> Index<LinearId> for Decoder<L, V> {
+    type Output = L;
+
+    fn index(&self, id: LinearId) -> &L {
+        &self.linears[id.0]
+    }
+}
+
+impl<L, V> Index<VectorId> for Decoder<L, V> {
+    type Output = V;
+
+    fn index(&self, id: VectorId) -> &V {
+        &self.vectors[id.0]
     }
 }

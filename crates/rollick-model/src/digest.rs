@@ -55,13 +55,7 @@ pub(crate) fn fingerprint<'a>(
     digests: impl Iterator<Item = (&'a String, &'a Digest)>,
 ) -> String {
     let mut hasher = XxHash3_128::new();
-    let windows = config.windows.iter().map(|window| window.unwrap_or(0));
-    for size in [config.num_heads, config.num_kv_heads].into_iter().chain(windows) {
-        hasher.write(&(size as u64).to_le_bytes());
-    }
-    for value in config.rope.frequencies.iter().chain([&config.rope.scale, &config.rms_norm_eps]) {
-        hasher.write(&value.to_le_bytes());
-    }
+    config.identity().iter().for_each(|facet| hasher.write(&facet.bytes));
     for (name, digest) in digests {
         hasher.write(format!("{name} {} ", digest.dtype.name()).as_bytes());
         hasher.write(&digest.hash.to_le_bytes());

@@ -6,23 +6,32 @@ mod decoder;
 mod digest;
 mod error;
 mod executor;
+mod family;
+mod fields;
+mod identity;
 mod json;
+mod layouts;
 mod linear;
 mod model;
 mod names;
 mod rope;
+mod spec;
 mod tensor;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod weights;
 
-pub use config::ModelConfig;
-pub use decoder::{Decoder, Ops, QkNorm};
+pub use config::{ModelConfig, Scales};
+pub use decoder::{Attention, Decoder, DeltaNet, Experts, LinearId, Mlp, Norms, Ops, VectorId};
 pub use digest::{Digest, Digests};
 pub use error::ModelError;
 pub use executor::ModelExecutor;
-pub use linear::{Linear, Norm, Output};
+pub use linear::{Linear, Output, Vector};
 pub use model::Model;
 pub use rope::Rope;
+pub use spec::{
+    Activation, AttentionSpec, DeltaNetSpec, ExpertsSpec, FfnSpec, LayerSpec, MixerSpec, MlpSpec,
+    NormPlace, QkNorm,
+};
 pub use tensor::{DType, NamedTensor, Tensor};
 pub use weights::{Schema, WeightError, Weights};

@@ -1,12 +1,40 @@
 //! The weights that a back end packs. An update may leave any of them out.
 
+use std::ops::Range;
+
 use crate::{DType, Tensor};
 
-/// The weight of an RMS norm.
+/// A weight that is used value by value, such as that of a norm.
 #[derive(Clone, Copy)]
-pub struct Norm<'a> {
+pub struct Vector<'a> {
     pub size: usize,
-    pub values: Option<Tensor<'a>>,
+    pub(crate) stored: Option<Tensor<'a>>,
+    pub(crate) form: Form,
+}
+
+/// How the values that an op uses follow from the stored ones.
+#[derive(Clone, Copy)]
+pub(crate) enum Form {
+    Plain,
+    OnePlus,
+    NegativeExp,
+    Transposed,
+}
+
+impl Vector<'_> {
+    /// As the ops use them.
+    pub fn values(&self) -> Option<Vec<f32>> {
+        let stored = self.stored?;
+        let value = |index: usize| match self.form {
+            Form::Plain => stored.get(index),
+            Form::OnePlus => 1.0 + stored.get(index),
+            Form::NegativeExp => -libm::expf(stored.get(index)),
+            Form::Transposed => {
+                stored.get(index % stored.rows * stored.columns + index / stored.rows)
+            }
+        };
+        Some((0..self.size).map(value).collect())
+    }
 }
 
 /// One or more stored matrices that take the same input, to be fused into one product.
@@ -18,8 +46,9 @@ pub struct Linear<'a> {
     pub(crate) gated: bool,
 }
 
+/// A run of the rows of one stored matrix.
 pub(crate) struct Part<'a> {
-    pub outputs: usize,
+    pub rows: Range<usize>,
     pub weight: Option<Tensor<'a>>,
     pub bias: Option<Tensor<'a>>,
 }
@@ -43,13 +72,15 @@ impl<'a> Linear<'a> {
     }
 
     pub fn stored_bytes(&self) -> usize {
-        self.weights().map(|weight| weight.bytes.len()).sum()
+        let bytes =
+            |part: &Part| part.weight.map(|weight| part.rows.len() * weight.row(0).bytes.len());
+        self.parts.iter().filter_map(bytes).sum()
     }
 
     /// Parts come end to end. Gate and value instead alternate in runs of `run` outputs, so that
     /// one tile of a product holds both halves of an activation.
     pub fn outputs(&self, run: usize) -> Vec<Output<'a>> {
-        let output = |part: &Part<'a>, row: usize| match row < part.outputs {
+        let output = |part: &Part<'a>, row: usize| match part.rows.contains(&row) {
             true => Output {
                 weights: part.weight.map(|weight| weight.row(row)),
                 bias: part.bias.map(|bias| bias.get(row)),
@@ -58,14 +89,14 @@ impl<'a> Linear<'a> {
         };
         let mut outputs = Vec::new();
         if self.gated {
-            for start in (0..self.parts[0].outputs).step_by(run) {
+            for start in self.parts[0].rows.clone().step_by(run) {
                 for part in &self.parts {
                     outputs.extend((start..start + run).map(|row| output(part, row)));
                 }
             }
         } else {
             for part in &self.parts {
-                outputs.extend((0..part.outputs).map(|row| output(part, row)));
+                outputs.extend(part.rows.clone().map(|row| output(part, row)));
             }
         }
         outputs

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::identity::Facet;
 use crate::{ModelConfig, ModelError, NamedTensor, Schema, Weights, checkpoint};
 
 /// A config and all its weights. Drop it once a back end has packed them.
@@ -13,7 +14,8 @@ pub struct Model {
 impl Model {
     pub fn open(dir: &Path) -> Result<Self, ModelError> {
         let config = ModelConfig::load(dir)?;
-        Self::new(dir, config, checkpoint::map(dir)?)
+        let tensors = checkpoint::map(&config, dir)?;
+        Self::new(dir, config, tensors)
     }
 
     /// Takes only the config from the folder.
@@ -37,19 +39,12 @@ impl Model {
             return Err(ModelError::new(dir, "there is no such folder"));
         }
         if dir.join("config.json").exists() {
-            let other = ModelConfig::load(dir)?;
-            let heads = |config: &ModelConfig| (config.num_heads, config.num_kv_heads);
-            let differences = [
-                ("rope", other.rope != config.rope),
-                ("rms_norm_eps", other.rms_norm_eps != config.rms_norm_eps),
-                ("count of heads", heads(&other) != heads(config)),
-                ("count of layers or sliding window", other.windows != config.windows),
-            ];
-            if let Some((what, _)) = differences.into_iter().find(|&(_, differs)| differs) {
-                let problem = format!("config.json has another {what}, which no update can change");
+            let mut facets = config.identity().into_iter().zip(ModelConfig::load(dir)?.identity());
+            if let Some((Facet { name, .. }, _)) = facets.find(|(own, other)| own != other) {
+                let problem = format!("config.json has another {name}, which no update can change");
                 return Err(ModelError::new(dir, problem));
             }
         }
-        checkpoint::read(dir, complete)
+        checkpoint::read(config, dir, complete)
     }
 }

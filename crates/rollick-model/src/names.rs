@@ -1,73 +1,276 @@
 //! Where each tensor goes in the decoder, by its name in transformers.
+//!
+//! This is the one walk over a model's layers. Loading, updates, hashing and sizing all follow from
+//! what it lists.
 
-use crate::decoder::Layer;
-use crate::linear::Part;
-use crate::{Decoder, Linear, ModelConfig, Norm, QkNorm, Tensor};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::decoder::{Block, Layers};
+use crate::linear::{Form, Part};
+use crate::{
+    Attention, AttentionSpec, Decoder, DeltaNet, DeltaNetSpec, Experts, ExpertsSpec, FfnSpec,
+    Linear, LinearId, MixerSpec, Mlp, MlpSpec, ModelConfig, NormPlace, Norms, QkNorm, Tensor,
+    Vector, VectorId,
+};
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
 
-/// Calls `find` with the name and shape of each tensor.
-pub(crate) fn decoder<'a>(
-    config: &ModelConfig,
-    own_head: bool,
-    find: impl FnMut(String, &[usize]) -> Option<Tensor<'a>>,
-) -> Decoder<Linear<'a>, Norm<'a>> {
-    let mut walk = Walk { config, find };
-    let mut table = |name| walk.linear("", &[(name, config.vocab_size)], config.hidden_size, false);
-    Decoder {
-        embedding: table("model.embed_tokens"),
-        head: own_head.then(|| table("lm_head")),
-        layers: (0..config.num_layers()).map(|index| walk.layer(index)).collect(),
-        final_norm: walk.norm("model.", "norm", config.hidden_size),
+/// A decoder whose weights are the names of their tensors.
+pub(crate) type Sources = Decoder<LinearSource, VectorSource>;
+
+pub(crate) struct LinearSource {
+    parts: Vec<Rows>,
+    inputs: usize,
+    has_bias: bool,
+    gated: bool,
+}
+
+/// Some rows of the tensor `{module}.weight`, and of its bias.
+#[derive(Clone)]
+struct Rows {
+    module: Arc<str>,
+    total: usize,
+    range: Range<usize>,
+}
+
+pub(crate) struct VectorSource {
+    name: String,
+    shape: Vec<usize>,
+    form: Form,
+}
+
+impl Sources {
+    pub fn new(config: &ModelConfig, own_head: bool) -> Self {
+        let mut walk = Walk { config, linears: Vec::new(), vectors: Vec::new() };
+        let (vocab, hidden) = (config.vocab_size, config.hidden_size);
+        let mut table = |name| walk.linear(vec![Rows::all("", name, vocab)], hidden, false);
+        let embedding = table("model.embed_tokens");
+        let head = if own_head { table("lm_head") } else { embedding };
+        let final_norm = walk.norm("model.", "norm", hidden);
+        let blocks = (0..config.num_layers()).flat_map(|layer| walk.layer(layer)).collect();
+        let layers = Arc::new(Layers { embedding, blocks, final_norm, head });
+        Self { layers, linears: walk.linears, vectors: walk.vectors }
+    }
+
+    /// The name and shape of each tensor, the vectors first.
+    pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<usize>)> {
+        let matrices = self.linears.iter().flat_map(|linear| {
+            let firsts = linear.parts.iter().filter(|rows| rows.range.start == 0);
+            firsts.flat_map(|Rows { module, total, .. }| {
+                let bias = linear.has_bias.then(|| (format!("{module}.bias"), vec![*total]));
+                [(format!("{module}.weight"), vec![*total, linear.inputs])].into_iter().chain(bias)
+            })
+        });
+        self.vectors
+            .iter()
+            .map(|vector| (vector.name.clone(), vector.shape.clone()))
+            .chain(matrices)
+    }
+
+    pub fn fill<'a>(
+        &self,
+        find: impl Fn(&str) -> Option<Tensor<'a>>,
+    ) -> Decoder<Linear<'a>, Vector<'a>> {
+        let part = |Rows { module, range, .. }: &Rows| Part {
+            rows: range.clone(),
+            weight: find(&format!("{module}.weight")),
+            bias: find(&format!("{module}.bias")),
+        };
+        self.map(
+            |&LinearSource { ref parts, inputs, has_bias, gated }| Linear {
+                parts: parts.iter().map(part).collect(),
+                inputs,
+                has_bias,
+                gated,
+            },
+            |VectorSource { name, shape, form }| Vector {
+                size: shape.iter().product(),
+                stored: find(name),
+                form: *form,
+            },
+        )
     }
 }
 
-struct Walk<'c, F> {
+impl Rows {
+    fn all(prefix: &str, name: &str, total: usize) -> Self {
+        Self { module: format!("{prefix}{name}").into(), total, range: 0..total }
+    }
+
+    /// Undoes a grouping by head, in which each head has runs of `sizes` rows in turn. The result has
+    /// each kind's runs together.
+    fn ungroup<const N: usize>(
+        prefix: &str,
+        name: &str,
+        heads: usize,
+        sizes: [usize; N],
+    ) -> [Vec<Self>; N] {
+        let stride: usize = sizes.iter().sum();
+        let all = Self::all(prefix, name, heads * stride);
+        std::array::from_fn(|kind| {
+            let starts = (sizes[..kind].iter().sum()..all.total).step_by(stride);
+            starts.map(|start| Self { range: start..start + sizes[kind], ..all.clone() }).collect()
+        })
+    }
+}
+
+struct Walk<'c> {
     config: &'c ModelConfig,
-    find: F,
+    linears: Vec<LinearSource>,
+    vectors: Vec<VectorSource>,
 }
 
-impl<'a, F: FnMut(String, &[usize]) -> Option<Tensor<'a>>> Walk<'_, F> {
-    fn norm(&mut self, prefix: &str, name: &str, size: usize) -> Norm<'a> {
-        Norm { size, values: (self.find)(format!("{prefix}{name}.weight"), &[size]) }
+impl Walk<'_> {
+    fn linear(&mut self, parts: Vec<Rows>, inputs: usize, has_bias: bool) -> LinearId {
+        self.linears.push(LinearSource { parts, inputs, has_bias, gated: false });
+        LinearId(self.linears.len() - 1)
     }
 
-    fn linear(
+    fn vector(&mut self, prefix: &str, name: &str, shape: &[usize], form: Form) -> VectorId {
+        self.vectors.push(VectorSource {
+            name: format!("{prefix}{name}"),
+            shape: shape.into(),
+            form,
+        });
+        VectorId(self.vectors.len() - 1)
+    }
+
+    fn norm(&mut self, prefix: &str, name: &str, size: usize) -> VectorId {
+        let form = if self.config.zero_centered_norms { Form::OnePlus } else { Form::Plain };
+        self.vector(prefix, &format!("{name}.weight"), &[size], form)
+    }
+
+    /// A linear map back into the residual stream.
+    fn output(&mut self, prefix: &str, name: &str, inputs: usize, has_bias: bool) -> LinearId {
+        self.linear(vec![Rows::all(prefix, name, self.config.hidden_size)], inputs, has_bias)
+    }
+
+    fn layer(&mut self, layer: usize) -> [(Block, Norms); 2] {
+        let (config, prefix) = (self.config, format!("model.layers.{layer}."));
+        let spec = config.layers[layer];
+        let (input, middle, end) = (
+            Some("input_layernorm"),
+            Some("post_attention_layernorm"),
+            Some("post_feedforward_layernorm"),
+        );
+        let names = match spec.norms {
+            NormPlace::Input => [(input, None), (middle, None)],
+            NormPlace::Output => [(None, middle), (None, end)],
+            NormPlace::Both => [(input, middle), (Some("pre_feedforward_layernorm"), end)],
+        };
+        let mut norm =
+            |name: Option<&str>| name.map(|name| self.norm(&prefix, name, config.hidden_size));
+        let [mixer_norms, ffn_norms] =
+            names.map(|(input, output)| Norms { input: norm(input), output: norm(output) });
+
+        let kind = std::mem::discriminant(&spec.mixer);
+        let earlier = config.layers[..layer].iter();
+        let index = earlier.filter(|other| std::mem::discriminant(&other.mixer) == kind).count();
+        let mixer = match spec.mixer {
+            MixerSpec::Attention(spec) => {
+                let is_last = layer + 1 == config.num_layers();
+                self.attention(&format!("{prefix}self_attn."), spec, index, is_last)
+            }
+            MixerSpec::DeltaNet(spec) => {
+                self.delta_net(&format!("{prefix}linear_attn."), spec, index)
+            }
+        };
+        let prefix = format!("{prefix}mlp.");
+        let ffn = match spec.ffn {
+            FfnSpec::Dense(spec) => Block::Mlp(self.mlps(&[(prefix, spec)])[0]),
+            FfnSpec::Routed(spec) => self.experts(&prefix, spec, layer),
+        };
+        [(mixer, mixer_norms), (ffn, ffn_norms)]
+    }
+
+    fn attention(
         &mut self,
         prefix: &str,
-        parts: &[(&str, usize)],
-        inputs: usize,
-        has_bias: bool,
-    ) -> Linear<'a> {
-        let parts = parts.iter().map(|&(name, outputs)| {
-            let weight = (self.find)(format!("{prefix}{name}.weight"), &[outputs, inputs]);
-            let bias = has_bias.then(|| (self.find)(format!("{prefix}{name}.bias"), &[outputs]));
-            Part { outputs, weight, bias: bias.flatten() }
+        spec: AttentionSpec,
+        index: usize,
+        is_last: bool,
+    ) -> Block {
+        let config = self.config;
+        let (q, kv, head) = (config.q_size(), config.kv_size(), config.head_dim);
+        let [queries, gates] = match spec.gated {
+            true => Rows::ungroup(prefix, "q_proj", config.num_heads, [head, head]),
+            false => [vec![Rows::all(prefix, "q_proj", q)], Vec::new()],
+        };
+        let keys_and_values = ["k_proj", "v_proj"].map(|name| Rows::all(prefix, name, kv));
+        let parts = [queries, keys_and_values.into(), gates].concat();
+        let qk_norms = spec.qk_norm.map(|span| {
+            let (q, k) = if span == QkNorm::Head { (head, head) } else { (q, kv) };
+            [self.norm(prefix, "q_norm", q), self.norm(prefix, "k_norm", k)]
         });
-        Linear { parts: parts.collect(), inputs, has_bias, gated: false }
+        let qkv = self.linear(parts, config.hidden_size, spec.qkv_bias);
+        let output = self.output(prefix, "o_proj", q, spec.output_bias);
+        Block::Attention(Attention { spec, index, is_last, qkv, qk_norms, output })
     }
 
-    fn layer(&mut self, index: usize) -> Layer<Linear<'a>, Norm<'a>> {
-        let config = self.config;
-        let (hidden, inner) = (config.hidden_size, config.intermediate_size);
-        let (q, kv) = (config.q_size(), config.kv_size());
-        let layer = format!("model.layers.{index}.");
-        let (attention, mlp) = (format!("{layer}self_attn."), format!("{layer}mlp."));
-        let qkv = [("q_proj", q), ("k_proj", kv), ("v_proj", kv)];
-        let gate_up = [("gate_proj", inner), ("up_proj", inner)];
-        Layer {
-            attention_norm: self.norm(&layer, "input_layernorm", hidden),
-            qkv: self.linear(&attention, &qkv, hidden, config.qkv_bias),
-            qk_norm: config.qk_norm.then(|| QkNorm {
-                q: self.norm(&attention, "q_norm", config.head_dim),
-                k: self.norm(&attention, "k_norm", config.head_dim),
-            }),
-            window: config.windows[index],
-            output: self.linear(&attention, &[("o_proj", hidden)], q, config.output_bias),
-            mlp_norm: self.norm(&layer, "post_attention_layernorm", hidden),
-            gate_up: Linear { gated: true, ..self.linear(&mlp, &gate_up, hidden, config.mlp_bias) },
-            down: self.linear(&mlp, &[("down_proj", hidden)], inner, config.mlp_bias),
+    fn delta_net(&mut self, prefix: &str, spec: DeltaNetSpec, index: usize) -> Block {
+        let DeltaNetSpec { key_heads, value_heads, key_dim, value_dim, taps, grouped } = spec;
+        let (qkv, gates) = if grouped {
+            let group = value_heads / key_heads;
+            let sizes = [key_dim, key_dim, group * value_dim, group * value_dim];
+            let [q, k, v, z] = Rows::ungroup(prefix, "in_proj_qkvz", key_heads, sizes);
+            let [b, a] = Rows::ungroup(prefix, "in_proj_ba", key_heads, [group, group]);
+            ([q, k, v].concat(), [z, b, a].concat())
+        } else {
+            let gates = [
+                ("in_proj_z", spec.value_size()),
+                ("in_proj_b", value_heads),
+                ("in_proj_a", value_heads),
+            ];
+            let qkv = Rows::all(prefix, "in_proj_qkv", spec.channels());
+            (vec![qkv], gates.map(|(name, size)| Rows::all(prefix, name, size)).into())
+        };
+        Block::DeltaNet(DeltaNet {
+            spec,
+            index,
+            qkv: self.linear(qkv, self.config.hidden_size, false),
+            gates: self.linear(gates, self.config.hidden_size, false),
+            conv: self.vector(
+                prefix,
+                "conv1d.weight",
+                &[spec.channels(), 1, taps],
+                Form::Transposed,
+            ),
+            decay_rate: self.vector(prefix, "A_log", &[value_heads], Form::NegativeExp),
+            dt_bias: self.vector(prefix, "dt_bias", &[value_heads], Form::Plain),
+            // Unlike the model's other norms, it is never zero-centered.
+            norm: self.vector(prefix, "norm.weight", &[value_dim], Form::Plain),
+            output: self.output(prefix, "out_proj", spec.value_size(), false),
+        })
+    }
+
+    fn experts(&mut self, prefix: &str, spec: ExpertsSpec, layer: usize) -> Block {
+        let mut gates = vec![Rows::all(prefix, "gate", spec.count)];
+        let mut mlps: Vec<_> =
+            (0..spec.count).map(|id| (format!("{prefix}experts.{id}."), spec.expert)).collect();
+        if let Some(shared) = spec.shared {
+            gates.push(Rows::all(prefix, "shared_expert_gate", 1));
+            mlps.push((format!("{prefix}shared_expert."), shared));
         }
+        let router = self.linear(gates, self.config.hidden_size, false);
+        Block::Experts(Experts { spec, layer, router, experts: self.mlps(&mlps) })
+    }
+
+    /// All the first products come before all the second ones, as a step reads them.
+    fn mlps(&mut self, mlps: &[(String, MlpSpec)]) -> Vec<Mlp> {
+        let first = self.linears.len();
+        self.linears.extend(mlps.iter().map(|(prefix, spec)| LinearSource {
+            parts: ["gate_proj", "up_proj"].map(|name| Rows::all(prefix, name, spec.width)).into(),
+            inputs: self.config.hidden_size,
+            has_bias: spec.bias,
+            gated: true,
+        }));
+        let mlp = |(gate_up, (prefix, spec)): (usize, &(String, MlpSpec))| Mlp {
+            activation: spec.activation,
+            gate_up: LinearId(gate_up),
+            down: self.output(prefix, "down_proj", spec.width, spec.bias),
+        };
+        (first..).zip(mlps).map(mlp).collect()
     }
 }

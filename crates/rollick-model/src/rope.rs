@@ -36,7 +36,7 @@ fn present<'de, D: Deserializer<'de>>(value: D) -> Result<Option<bool>, D::Error
     Option::deserialize(value).map(|flag| flag.or(Some(false)))
 }
 
-/// Rotates element `i` of a head with element `i + head_dim / 2`.
+/// Rotates element `i` of a head with element `i + size / 2`, and leaves those past `size` alone.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub(crate) frequencies: Vec<f32>,
@@ -44,7 +44,12 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// Writes the cosines at `position`, then the sines, into `head_dim` floats.
+    /// How many of a head's values it turns.
+    pub fn size(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// Writes the cosines at `position`, then the sines, into `size` floats.
     pub fn write_cos_sin(&self, position: usize, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cos), sin) in self.frequencies.iter().zip(cosines).zip(sines) {
@@ -55,7 +60,7 @@ impl Rope {
 }
 
 impl RopeFields {
-    /// The rope, and the context that it serves.
+    /// The rope for `head_dim` turned values, and the context that it serves.
     pub fn build(
         &self,
         theta: f64,

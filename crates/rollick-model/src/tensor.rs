@@ -1,5 +1,6 @@
 //! Stored weights.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use half::{bf16, f16};
@@ -46,6 +47,15 @@ impl DType {
 }
 
 pub(crate) type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// A part of shared bytes, which keeps them all alive.
+pub(crate) struct Slice(pub Bytes, pub Range<usize>);
+
+impl AsRef<[u8]> for Slice {
+    fn as_ref(&self) -> &[u8] {
+        &(*self.0).as_ref()[self.1.clone()]
+    }
+}
 
 /// A tensor in host memory, under its name in transformers.
 #[derive(Clone)]

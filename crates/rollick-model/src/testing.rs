@@ -8,7 +8,26 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 
+use crate::names::Sources;
 use crate::{DType, ModelConfig};
+
+/// Overrides for a mixture of experts, with a shared one and a dense layer.
+pub fn mixture() -> Value {
+    json!({
+        "model_type": "qwen2_moe", "num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 7,
+        "num_experts_per_tok": 3, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 36,
+    })
+}
+
+/// Overrides for a hybrid of DeltaNet and attention, with experts. Its state takes several blocks.
+pub fn hybrid() -> Value {
+    json!({
+        "model_type": "qwen3_5_moe_text", "num_hidden_layers": 4, "full_attention_interval": 2,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 14,
+        "linear_value_head_dim": 22, "num_experts": 5, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 20, "shared_expert_intermediate_size": 12,
+    })
+}
 
 /// A model that a test may edit before it saves it.
 pub struct TinyModel {
@@ -47,44 +66,18 @@ impl TinyModel {
 
     fn randomize(&mut self, config: &ModelConfig, seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut add = |name: String, shape: &[usize], mean: f32, spread: f32| {
+        for (name, shape) in Sources::new(config, !config.tied).tensors() {
+            let (mean, spread) = match shape[..] {
+                [_] if name.contains("norm") => (1.0, 0.3),
+                // A state must last for many tokens, or a wrong one would not show.
+                [_] if name.ends_with("A_log") => (-3.0, 2.0),
+                [_] => (0.0, 0.3),
+                // Large enough that attention and the next-token distribution are far from uniform.
+                _ => (0.0, 2.5 / (shape[shape.len() - 1] as f32).sqrt()),
+            };
             let values =
                 (0..shape.iter().product()).map(|_| mean + spread * (2.0 * rng.f32() - 1.0));
-            self.tensors.insert(name, (shape.to_vec(), values.collect()));
-        };
-        let (hidden, inner) = (config.hidden_size, config.intermediate_size);
-        let (q, kv, vocab) = (config.q_size(), config.kv_size(), config.vocab_size);
-        let mut norms = vec![("model.norm".to_owned(), hidden)];
-        let mut linears = vec![("model.embed_tokens".to_owned(), vocab, hidden, false)];
-        linears.extend((!config.tied).then(|| ("lm_head".to_owned(), vocab, hidden, false)));
-        for layer in 0..config.num_layers() {
-            let name = |name: &str| format!("model.layers.{layer}.{name}");
-            norms
-                .extend(["input_layernorm", "post_attention_layernorm"].map(|n| (name(n), hidden)));
-            if config.qk_norm {
-                norms.extend(
-                    ["self_attn.q_norm", "self_attn.k_norm"].map(|n| (name(n), config.head_dim)),
-                );
-            }
-            linears.extend([
-                (name("self_attn.q_proj"), q, hidden, config.qkv_bias),
-                (name("self_attn.k_proj"), kv, hidden, config.qkv_bias),
-                (name("self_attn.v_proj"), kv, hidden, config.qkv_bias),
-                (name("self_attn.o_proj"), hidden, q, config.output_bias),
-                (name("mlp.gate_proj"), inner, hidden, config.mlp_bias),
-                (name("mlp.up_proj"), inner, hidden, config.mlp_bias),
-                (name("mlp.down_proj"), hidden, inner, config.mlp_bias),
-            ]);
-        }
-        for (name, size) in norms {
-            add(format!("{name}.weight"), &[size], 1.0, 0.3);
-        }
-        for (name, outputs, inputs, has_bias) in linears {
-            // Large enough that attention and the next-token distribution are far from uniform.
-            add(format!("{name}.weight"), &[outputs, inputs], 0.0, 2.5 / (inputs as f32).sqrt());
-            if has_bias {
-                add(format!("{name}.bias"), &[outputs], 0.0, 0.3);
-            }
+            self.tensors.insert(name, (shape.clone(), values.collect()));
         }
     }
 

@@ -1,10 +1,12 @@
 //! Checks tensors against a model, for loading and for updates alike.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::digest::{self, Digest, Digests};
-use crate::names::{self, EMBEDDING, HEAD};
-use crate::{Decoder, Linear, ModelConfig, NamedTensor, Norm};
+use crate::layouts::Fused;
+use crate::names::{EMBEDDING, HEAD, Sources};
+use crate::{Decoder, Linear, ModelConfig, NamedTensor, Vector};
 
 /// Why tensors do not fit a model.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,27 +28,27 @@ pub struct Schema {
     pub config: ModelConfig,
     /// The head is not the embedding.
     own_head: bool,
-    shapes: BTreeMap<String, Vec<usize>>,
+    sources: Arc<Sources>,
+    shapes: Arc<BTreeMap<String, Vec<usize>>>,
 }
 
 /// Some or all of a model's tensors, each with the right name and shape.
 pub struct Weights {
     tensors: BTreeMap<String, NamedTensor>,
     pub digests: Digests,
+    /// The name that a tensor came under, where that is another, for messages.
+    given_names: BTreeMap<String, Arc<str>>,
 }
 
 impl Schema {
     /// Follows transformers: a tied model may store either matrix, and if it stores two that
     /// differ, both count.
     pub(crate) fn new(config: ModelConfig, tensors: &[NamedTensor]) -> Self {
-        let find = |name| tensors.iter().find(|tensor| tensor.name == name);
+        let find = |name| tensors.iter().find(|tensor| config.standard_name(&tensor.name) == name);
         let differ = find(EMBEDDING).zip(find(HEAD)).is_some_and(|(a, b)| !a.same_values(b));
-        let (own_head, mut shapes) = (!config.tied || differ, BTreeMap::new());
-        names::decoder(&config, own_head, |name, shape| {
-            shapes.insert(name, shape.to_vec());
-            None
-        });
-        Self { config, own_head, shapes }
+        let own_head = !config.tied || differ;
+        let sources = Arc::new(Sources::new(&config, own_head));
+        Self { shapes: Arc::new(sources.tensors().collect()), config, own_head, sources }
     }
 
     /// As [`Schema::check`], and refuses NaN and infinity.
@@ -57,7 +59,10 @@ impl Schema {
     ) -> Result<Weights, WeightError> {
         let weights = self.check(tensors, complete)?;
         match weights.digests.iter().find(|(_, digest)| !digest.finite) {
-            Some((name, _)) => refuse(name, "holds a NaN or an infinity"),
+            Some((name, _)) => {
+                let given = weights.given_names.get(name).map_or(name.as_str(), |given| given);
+                refuse(given, "holds a NaN or an infinity")
+            }
             None => Ok(weights),
         }
     }
@@ -67,12 +72,22 @@ impl Schema {
         given: Vec<NamedTensor>,
         complete: bool,
     ) -> Result<Weights, WeightError> {
-        let mut tensors = BTreeMap::new();
-        // Old checkpoints store the rope frequencies, which the config gives too.
-        for tensor in given.into_iter().filter(|t| !t.name.ends_with("rotary_emb.inv_freq")) {
-            self.check_shape(&tensor)?;
-            if let Some(twice) = tensors.insert(tensor.name.clone(), tensor) {
-                return refuse(&twice.name, "is there twice");
+        let (mut tensors, mut given_names) = (BTreeMap::new(), BTreeMap::new());
+        for tensor in given.into_iter().filter(|tensor| self.config.uses(&tensor.name)) {
+            let given: Arc<str> = tensor.name.as_str().into();
+            for part in self.standardize(tensor)? {
+                if *part.name != *given {
+                    given_names.insert(part.name.clone(), given.clone());
+                }
+                match tensors.insert(part.name.clone(), part) {
+                    Some(twice) if *twice.name == *given => {
+                        return refuse(&given, "is there twice");
+                    }
+                    Some(twice) => {
+                        return refuse(&given, format!("is there twice, also as {}", twice.name));
+                    }
+                    None => {}
+                }
             }
         }
         if let Some(head) = (!self.own_head).then(|| tensors.remove(HEAD)).flatten()
@@ -82,33 +97,26 @@ impl Schema {
         }
         match self.shapes.keys().find(|&name| complete && !tensors.contains_key(name)) {
             Some(name) => refuse(name, "is missing"),
-            None => Ok(Weights { digests: digest::all(&tensors), tensors }),
+            None => Ok(Weights { digests: digest::all(&tensors), tensors, given_names }),
         }
     }
 
-    fn check_shape(&self, tensor: &NamedTensor) -> Result<(), WeightError> {
-        let NamedTensor { name, dtype, shape, .. } = tensor;
-        let Some(expected) = self.shapes.get(if name == HEAD { EMBEDDING } else { name }) else {
-            return refuse(name, "has no place in the model of config.json");
+    /// Checks a tensor, and gives its one or many parts under their standard names.
+    fn standardize(&self, tensor: NamedTensor) -> Result<Vec<NamedTensor>, WeightError> {
+        let name = self.config.standard_name(&tensor.name);
+        if let Some(shape) = self.shapes.get(if name == HEAD { EMBEDDING } else { &name }) {
+            check_shape(&tensor, shape)?;
+            return Ok(vec![NamedTensor { name, ..tensor }]);
+        }
+        let Some(fused) = Fused::find(&name, &self.config, &self.shapes) else {
+            return refuse(&tensor.name, "has no place in the model of config.json");
         };
-        if shape != expected {
-            return refuse(
-                name,
-                format!("has shape {shape:?}, but config.json implies {expected:?}"),
-            );
-        }
-        let (bytes, needed) =
-            (tensor.bytes().len(), shape.iter().product::<usize>() * dtype.size());
-        if bytes != needed {
-            return refuse(name, format!("has {bytes} bytes, but its shape needs {needed}"));
-        }
-        Ok(())
+        check_shape(&tensor, &fused.shape)?;
+        Ok(fused.split(&tensor))
     }
 
-    pub fn decoder<'a>(&self, weights: &'a Weights) -> Decoder<Linear<'a>, Norm<'a>> {
-        names::decoder(&self.config, self.own_head, |name, _| {
-            weights.tensors.get(&name).map(NamedTensor::view)
-        })
+    pub fn decoder<'a>(&self, weights: &'a Weights) -> Decoder<Linear<'a>, Vector<'a>> {
+        self.sources.fill(|name| weights.tensors.get(name).map(NamedTensor::view))
     }
 
     /// 32 hex digits that change with anything that changes the logits, and not with the sharding.
@@ -122,4 +130,16 @@ impl Schema {
         let counts = |&(name, _): &(&String, &Digest)| !(tied && name == HEAD);
         Ok(digest::fingerprint(&self.config, digests.iter().filter(counts)))
     }
+}
+
+fn check_shape(tensor: &NamedTensor, expected: &[usize]) -> Result<(), WeightError> {
+    let NamedTensor { name, dtype, shape, .. } = tensor;
+    if shape != expected {
+        return refuse(name, format!("has shape {shape:?}, but config.json implies {expected:?}"));
+    }
+    let (bytes, needed) = (tensor.bytes().len(), shape.iter().product::<usize>() * dtype.size());
+    if bytes != needed {
+        return refuse(name, format!("has {bytes} bytes, but its shape needs {needed}"));
+    }
+    Ok(())
 }

@@ -16,6 +16,7 @@ pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
     };
     // Exhaustive, so that a new setting cannot be forgotten here.
     Ok(EngineConfig {
+        enable_return_routed_experts: false,
         device: read::<String>(settings, "device")?.parse().map_err(PyValueError::new_err)?,
         threads: count("threads")?,
         max_num_seqs: count("max_num_seqs")?,

@@ -81,6 +81,12 @@ impl Backend {
             }
             _ => {}
         }
+        if config.enable_return_routed_experts && model.routed_layers().next().is_none() {
+            return refuse(format!(
+                "--enable-return-routed-experts needs a mixture of experts, and this {} model has none",
+                model.family()
+            ));
+        }
         let gpu_flags = [
             ("gpu-memory-utilization", config.gpu_memory_utilization.is_some()),
             ("decode-steps", config.decode_steps.is_some()),
@@ -114,8 +120,16 @@ impl Backend {
         let (model, decoder) = (&schema.config, schema.decoder(weights));
         Ok(match self {
             Self::Cpu(isa) => {
-                let cpu =
-                    CpuConfig { isa, threads, max_num_seqs, max_model_len, max_rows, kv_blocks };
+                let record_routes = config.enable_return_routed_experts;
+                let cpu = CpuConfig {
+                    isa,
+                    threads,
+                    max_num_seqs,
+                    max_model_len,
+                    max_rows,
+                    kv_blocks,
+                    record_routes,
+                };
                 rollick_cpu::executor(model, &decoder, &cpu)?
             }
             Self::Cuda(cuda) => {

@@ -67,8 +67,8 @@ pub struct EngineConfig {
     /// The most tokens of prompt and output together (default: the model's context)
     #[arg(long, value_name = "N")]
     pub max_model_len: Option<NonZeroUsize>,
-    /// The size of the KV cache (default: what running samples could fill, within a quarter of the
-    /// machine's memory or nine tenths of a GPU's)
+    /// The size of the KV cache, which also holds a hybrid's states (default: what running samples
+    /// could fill, within a quarter of the machine's memory or nine tenths of a GPU's)
     #[arg(long, value_name = "N")]
     pub kv_cache_tokens: Option<NonZeroUsize>,
     /// The share of the GPU's total memory to take, which sizes the KV cache
@@ -80,6 +80,9 @@ pub struct EngineConfig {
     /// Launch the GPU's kernels one by one, without graphs
     #[arg(long)]
     pub no_graphs: bool,
+    /// Return the experts that a mixture routed each token to, for a trainer to replay
+    #[arg(long)]
+    pub enable_return_routed_experts: bool,
     /// How many tokens of finished requests are worth more memory, to serve later ones with the same
     /// prefix (default: as many as the KV cache holds)
     #[arg(skip)]

@@ -13,13 +13,25 @@ use crate::{BLOCK_SIZE, BlockId};
 #[must_use = "its blocks are lost unless the scheduler gets it back"]
 pub struct Hold {
     blocks: Vec<BlockId>,
+    state: Vec<BlockId>,
     filled: usize,
     tokens: usize,
+    routes: Vec<u16>,
 }
 
 impl Hold {
     pub fn blocks(&self) -> &[BlockId] {
         &self.blocks
+    }
+
+    /// The blocks of the recurrent state after those tokens, if the model has one.
+    pub fn state(&self) -> &[BlockId] {
+        &self.state
+    }
+
+    /// The routed experts of an export's tokens, if they are recorded. Only the first call has them.
+    pub fn take_routes(&mut self) -> Vec<u16> {
+        std::mem::take(&mut self.routes)
     }
 
     /// How many of the blocks already have their KV.
@@ -45,7 +57,10 @@ pub(super) enum Import {
 impl Scheduler {
     /// Has a request that was just added end with a [`Sink::export`], unless it is aborted.
     pub fn export(&mut self, id: RequestId) {
-        self.exports.insert(id, self.waiting.range(id.samples()).count());
+        for (_, sequence) in self.waiting.range_mut(id.samples()) {
+            sequence.exports = true;
+            *self.exports.entry(id).or_default() += 1;
+        }
     }
 
     /// Has a request that was just added ask for its KV, when its turn comes, by [`Sink::import`].
@@ -53,12 +68,14 @@ impl Scheduler {
         self.imports.insert(id, Import::Wanted);
     }
 
-    /// Lets the request run. Unless its blocks were `loaded`, it computes them.
-    pub fn end_import(&mut self, id: RequestId, hold: Hold, loaded: bool) {
+    /// Lets the request run. If its blocks were `loaded`, that has the routed experts of the tokens
+    /// that came. If not, the request computes them.
+    pub fn end_import(&mut self, id: RequestId, hold: Hold, loaded: Option<&[u16]>) {
         self.imports.remove(&id);
-        let first = self.waiting.range_mut(id.samples()).next().filter(|_| loaded);
-        let Some((_, sequence)) = first else { return self.release(hold) };
-        sequence.publish_prompt(&hold.blocks, &mut self.pool);
+        let first = self.waiting.range_mut(id.samples()).next();
+        let Some(((_, sequence), routes)) = first.zip(loaded) else { return self.release(hold) };
+        self.routes.write(&hold.blocks, hold.filled * BLOCK_SIZE, routes);
+        sequence.publish_prompt(&hold.blocks, &hold.state, &mut self.pool);
         sequence.imported = hold.missing_tokens();
         self.counters.external_cache_hits += sequence.imported as u64;
         self.loaded.insert(id, hold);
@@ -74,7 +91,8 @@ impl Scheduler {
     }
 
     pub fn release(&mut self, hold: Hold) {
-        hold.blocks.into_iter().rev().for_each(|block| self.pool.release(block));
+        self.pool.release_all(hold.state);
+        self.pool.release_all(hold.blocks);
     }
 
     /// Takes blocks for what `hit` lacks. False if the sample has nothing to wait for.
@@ -82,15 +100,16 @@ impl Scheduler {
         let sequence = &self.waiting[&id];
         let (tokens, filled) = (sequence.tail().end, hit.blocks.len());
         // Scoring needs every row's logits, which KV cannot give.
-        if hit.tail.is_some() || filled * BLOCK_SIZE == tokens || !sequence.unscored.is_empty() {
+        if hit.position == tokens || !sequence.unscored.is_empty() {
             self.imports.remove(&id.request);
             sink.import(id.request, None);
             return false;
         }
         let mut blocks = hit.blocks.clone();
-        blocks.iter().for_each(|&block| self.pool.share(block));
+        self.pool.share_all(&blocks);
         blocks.resize_with(tokens.div_ceil(BLOCK_SIZE), || self.pool.allocate());
-        let hold = Hold { blocks, filled, tokens };
+        let state = self.pool.allocate_many(self.config.capacity.state_blocks);
+        let hold = Hold { blocks, state, filled, tokens, routes: Vec::new() };
         self.counters.external_cache_queries += hold.missing_tokens() as u64;
         self.imports.insert(id.request, Import::Loading);
         sink.import(id.request, Some(hold));
@@ -109,8 +128,11 @@ impl Scheduler {
         if !sequence.stale {
             let tokens = sequence.tail().end;
             let blocks = sequence.blocks[..tokens.div_ceil(BLOCK_SIZE)].to_vec();
-            blocks.iter().for_each(|&block| self.pool.share(block));
-            sink.export(id.request, Hold { filled: blocks.len(), blocks, tokens });
+            let (state, routes) =
+                (sequence.state.of_prompt.clone(), self.routes.read(&blocks, 0..tokens));
+            self.pool.share_all(&blocks);
+            self.pool.share_all(&state);
+            sink.export(id.request, Hold { filled: blocks.len(), blocks, state, tokens, routes });
         }
     }
 }

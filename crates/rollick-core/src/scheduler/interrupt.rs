@@ -2,6 +2,7 @@
 
 use super::{SampleId, Scheduler, Sink};
 use crate::pool::BlockPool;
+use crate::routes::Routes;
 
 impl Scheduler {
     /// Forgets all KV. Samples keep their tokens, and recompute the rest when they next run.
@@ -15,6 +16,7 @@ impl Scheduler {
         self.suspend_all();
         assert_eq!(self.pool.held(), 0, "a hold outlives the cache");
         self.pool = BlockPool::new(self.config.capacity.kv_blocks, self.config.max_idle_blocks);
+        self.routes = Routes::new(self.config.capacity.routes_per_row);
     }
 
     /// Samples that have tokens and KV go on with it, but share it with no one. The rest start

@@ -4,6 +4,7 @@
 //! of priority and arrival, and then on waiting ones. Samples of one prompt find each other's KV
 //! in the prefix cache, whether or not they came in one request.
 
+mod admission;
 mod handoff;
 mod interrupt;
 
@@ -14,10 +15,11 @@ use std::sync::Arc;
 pub use self::handoff::Hold;
 use self::handoff::Import;
 use crate::pool::BlockPool;
-use crate::sequence::{Hit, Sequence};
+use crate::routes::Routes;
+use crate::sequence::Sequence;
 use crate::{
-    BLOCK_SIZE, BlockCopy, BlockId, Capacity, Chunk, Finish, FinishReason, NonFinite, Pick, Score,
-    Slot, SlotInit, StepOutput, StepPlan, Token, ValidRequest,
+    BlockCopy, BlockId, Capacity, Chunk, Finish, FinishReason, NonFinite, Pick, Score, Slot,
+    StepOutput, StepPlan, Token, ValidRequest,
 };
 
 /// Names a request. Its order is the order of service.
@@ -45,7 +47,7 @@ pub struct SchedulerConfig {
     pub max_num_batched_tokens: usize,
     /// How many unused cached blocks justify touching more memory.
     pub max_idle_blocks: usize,
-    /// Must have blocks for the longest valid request.
+    /// Its context must hold the longest valid request.
     pub capacity: Capacity,
 }
 
@@ -66,6 +68,10 @@ pub trait Sink {
     /// The prompt's KV. It comes just before the request's last `finish`.
     fn export(&mut self, request: RequestId, hold: Hold);
 
+    /// The experts of the sample's next positions, if they are recorded. It comes before each token,
+    /// with all positions up to the one that gave it.
+    fn routes(&mut self, _sample: SampleId, _ids: Vec<u16>) {}
+
     /// Returns the stop string that the token completes, if any.
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String>;
 
@@ -83,6 +89,8 @@ pub struct Stats {
     pub kv_blocks_held: usize,
     /// Blocks that have been written since the start or the last sleep.
     pub kv_blocks_touched: usize,
+    /// Recurrent states in the prefix cache.
+    pub state_snapshots: usize,
     /// Steps that replayed a graph, and the rest.
     pub graph_steps: u64,
     pub eager_steps: u64,
@@ -104,13 +112,16 @@ pub struct Stats {
 #[derive(Default)]
 struct Launch {
     parts: Vec<Part>,
-    copy_sources: Vec<BlockId>,
+    /// It has a reference to each source.
+    copies: Vec<BlockCopy>,
+    rows: usize,
     steps: usize,
 }
 
 /// One sample's share of a launch.
 struct Part {
     sample: SampleId,
+    first_row: usize,
     positions: usize,
     scores: usize,
     picks: usize,
@@ -121,13 +132,14 @@ struct Part {
 struct Draft {
     plan: StepPlan,
     launch: Launch,
-    /// Partial blocks that this plan writes. They can be copied only in a later one.
-    unwritten_tails: Vec<BlockId>,
+    /// Partial blocks and snapshots that this plan writes. They can be copied only in a later one.
+    unwritten: Vec<BlockId>,
 }
 
 pub struct Scheduler {
     config: SchedulerConfig,
     pool: BlockPool,
+    routes: Routes,
     waiting: BTreeMap<SampleId, Sequence>,
     running: BTreeMap<SampleId, Sequence>,
     free_slots: Vec<Slot>,
@@ -144,6 +156,7 @@ impl Scheduler {
         Self {
             config,
             pool: BlockPool::new(config.capacity.kv_blocks, config.max_idle_blocks),
+            routes: Routes::new(config.capacity.routes_per_row),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             free_slots: (0..config.max_num_seqs).rev().collect(),
@@ -181,6 +194,7 @@ impl Scheduler {
             waiting: self.waiting.len(),
             kv_blocks_held: self.pool.held(),
             kv_blocks_touched: self.pool.touched(),
+            state_snapshots: self.pool.snapshots(),
             ..self.counters
         }
     }
@@ -207,6 +221,8 @@ impl Scheduler {
             self.counters.computed_tokens += part.positions as u64;
         }
         draft.launch.steps = draft.plan.steps;
+        draft.launch.rows = draft.plan.tokens.len();
+        draft.launch.copies.clone_from(&draft.plan.copies);
         self.in_flight.push_back(draft.launch);
         Some(draft.plan)
     }
@@ -221,7 +237,10 @@ impl Scheduler {
         let launch = self.in_flight.pop_front().expect("a plan is in flight");
         let Stats { graph_steps, eager_steps, .. } = &mut self.counters;
         *if output.graphed { graph_steps } else { eager_steps } += launch.steps as u64;
-        launch.copy_sources.into_iter().for_each(|id| self.pool.release(id));
+        if self.routes.is_on() {
+            self.store_routes(&launch, &output.routes);
+        }
+        launch.copies.iter().for_each(|copy| self.pool.release(copy.from));
         let (mut picks, mut scores) = (output.picks.into_iter(), output.scores.into_iter());
         for part in launch.parts {
             let scores = scores.by_ref().take(part.scores).collect();
@@ -235,6 +254,20 @@ impl Scheduler {
                 Err(error) => self.end_request(part.sample.request, Err(error), sink),
             }
             self.retire_if_done(part.sample);
+        }
+    }
+
+    /// For all parts before any is reported, since one may share the blocks that another writes.
+    fn store_routes(&mut self, launch: &Launch, ids: &[u16]) {
+        launch.copies.iter().for_each(|&copy| self.routes.copy(copy));
+        let width = self.config.capacity.routes_per_row;
+        let stride = if launch.steps > 1 { launch.rows } else { 1 };
+        for part in &launch.parts {
+            let sequence = &self.running[&part.sample];
+            for index in 0..part.positions {
+                let ids = &ids[(part.first_row + index * stride) * width..][..width];
+                self.routes.write(&sequence.blocks, sequence.computed + index, ids);
+            }
         }
     }
 
@@ -278,87 +311,6 @@ impl Scheduler {
         self.waiting.insert(id, sequence);
     }
 
-    fn admit_waiting(&mut self, draft: &mut Draft, sink: &mut impl Sink) {
-        // Samples that wait for a sibling's prefill or for a transfer keep their claim on a slot.
-        let mut reserved = 0;
-        let mut after = Bound::Unbounded;
-        while self.budget(draft) > 0 && self.free_slots.len() > reserved {
-            let Some((&id, sequence)) = self.waiting.range_mut((after, Bound::Unbounded)).next()
-            else {
-                break;
-            };
-            after = Bound::Excluded(id);
-            let import = self.imports.get(&id.request).copied();
-            let past_request = Bound::Excluded(*id.request.samples().end());
-            if import == Some(Import::Loading) {
-                (reserved, after) = (reserved + 1, past_request);
-                continue;
-            }
-            let mut hit = sequence.lookup(&self.pool);
-            if hit.tail.is_some_and(|tail| draft.unwritten_tails.contains(&tail)) {
-                reserved += 1;
-                continue;
-            }
-            // `max_tokens` is not reserved, but each running sample keeps one block to grow into.
-            let shared = hit.blocks.iter().filter(|&&block| !self.pool.is_idle(block)).count();
-            let needed = sequence.blocks_short(sequence.known()) - shared + self.running.len();
-            // So does each import, and it needs one more for the copy of its last block.
-            let company = self.running.len() + reserved;
-            let margin = if import.is_some() && company > 0 { 2 * reserved + 1 } else { 0 };
-            if needed + margin > self.pool.available() {
-                if company > 0 || self.loaded.is_empty() {
-                    break;
-                }
-                // Nothing else would ever make room.
-                self.unpin_all();
-                after = Bound::Unbounded;
-                continue;
-            }
-            if import.is_some() && self.begin_import(id, &hit, sink) {
-                (reserved, after) = (reserved + 1, past_request);
-                continue;
-            }
-            hit.tail =
-                hit.tail.filter(|&tail| !self.pool.is_idle(tail) || needed < self.pool.available());
-            self.admit(id, hit, draft);
-            self.unpin(id.request);
-            sink.admitted(id);
-        }
-    }
-
-    fn admit(&mut self, id: SampleId, hit: Hit, draft: &mut Draft) {
-        let mut sequence = self.waiting.remove(&id).expect("the sample waits");
-        hit.blocks.iter().chain(&hit.tail).for_each(|&block| self.pool.share(block));
-        let full_blocks = hit.blocks.len();
-        sequence.blocks = hit.blocks;
-        sequence.grow(sequence.known(), &mut self.pool);
-        sequence.computed = full_blocks * BLOCK_SIZE;
-        if let Some(from) = hit.tail {
-            draft.plan.copies.push(BlockCopy { from, to: sequence.blocks[full_blocks] });
-            draft.launch.copy_sources.push(from);
-            sequence.computed = sequence.tail().end;
-        }
-        sequence.planned = sequence.computed;
-        if sequence.cached.is_none() {
-            sequence.cached = Some(sequence.computed);
-            self.counters.prompt_tokens += if id.index == 0 { sequence.known() as u64 } else { 0 };
-            self.counters.prefix_cache_queries += sequence.known() as u64;
-            self.counters.prefix_cache_hits +=
-                sequence.computed.saturating_sub(sequence.imported) as u64;
-        }
-        sequence.slot = self.free_slots.pop().expect("a slot is free");
-        draft.plan.slot_inits.push(SlotInit {
-            slot: sequence.slot,
-            selection: sequence.request.selection.clone(),
-            seed: sequence.request.sample_seed(id.index),
-            prompt: sequence.request.prompt.clone(),
-            output: sequence.output.clone(),
-        });
-        let rows = sequence.rows_left().min(self.budget(draft));
-        self.running.insert(id, sequence);
-        self.plan_rows(id, rows, draft);
-    }
-
     fn plan_rows(&mut self, id: SampleId, rows: usize, draft: &mut Draft) {
         if rows == 0 {
             return;
@@ -368,6 +320,9 @@ impl Scheduler {
         let (first_row, start, end) =
             (plan.tokens.len(), sequence.planned, sequence.planned + rows);
         sequence.grow(end, &mut self.pool);
+        plan.copies.extend(sequence.state.take_copies());
+        let state = plan.blocks.len()..plan.blocks.len() + sequence.state.own.len();
+        plan.blocks.extend(&sequence.state.own);
         plan.tokens.extend((start..end).map(|position| sequence.token(position)));
         let rows = first_row..plan.tokens.len();
 
@@ -385,10 +340,11 @@ impl Scheduler {
         sequence.unknown += picks;
         sequence.planned = end;
         sequence.publish_blocks(&mut self.pool);
-        draft.unwritten_tails.extend(sequence.publish_tail(start..end, &mut self.pool));
-        let part = Part { sample: id, positions: rows.len(), scores: scored.len(), picks };
-        draft.launch.parts.push(part);
-        plan.chunks.push(Chunk { slot, position: start, rows, blocks: 0..0 });
+        draft.unwritten.extend(sequence.publish_tail(start..end, &mut self.pool));
+        draft.unwritten.extend(sequence.publish_state(&mut self.pool));
+        let (positions, scores) = (rows.len(), scored.len());
+        draft.launch.parts.push(Part { sample: id, first_row, positions, scores, picks });
+        plan.chunks.push(Chunk { slot, position: start, rows, blocks: 0..0, state });
     }
 
     /// Turns a launch of decode rows alone into several steps, if there are blocks for them.
@@ -439,14 +395,21 @@ impl Scheduler {
             // Every token so far went on to be a row; the one being picked may not.
             sequence.publish_blocks(&mut self.pool);
             self.counters.generated_tokens += 1;
+            sequence
+                .report_routes(sequence.known(), &self.routes, |ids| sink.routes(part.sample, ids));
             if let Some(finish) = sequence.accept(token.id, sink.token(part.sample, token)) {
                 return Ok(Some(finish));
             }
         }
         assert!(complete, "the executor dropped tokens of a sample that goes on");
         let scores_only = sequence.request.selection.max_tokens == 0;
-        Ok((scores_only && sequence.computed == sequence.known())
-            .then(|| FinishReason::Length.into()))
+        if !scores_only || sequence.computed < sequence.known() {
+            return Ok(None);
+        }
+        // As for a sample, the last token's row is left out: nothing came of it.
+        sequence
+            .report_routes(sequence.tail().end, &self.routes, |ids| sink.routes(part.sample, ids));
+        Ok(Some(FinishReason::Length.into()))
     }
 
     fn end_request(

@@ -63,6 +63,8 @@ pub(crate) struct Attention<'a, S> {
     pub s: S,
     pub cache: HeadCache<'a>,
     pub head_dim: usize,
+    /// Multiplies the scores. It is positive.
+    pub scale: f32,
 }
 
 impl<S: Simd> Attention<'_, S> {
@@ -212,8 +214,7 @@ impl<S: Simd> Attention<'_, S> {
         floats[blocks.start * BLOCK_SIZE..query.visible.start].fill(f32::NEG_INFINITY);
         floats[query.visible.end..blocks.end * BLOCK_SIZE].fill(f32::NEG_INFINITY);
         let scores = &mut scores[blocks];
-        let (best, scale) =
-            (s.splat(max(s, scores)), s.splat((self.head_dim as f32).sqrt().recip()));
+        let (best, scale) = (s.splat(max(s, scores)), s.splat(self.scale));
         let mut total = s.splat(0.0);
         for score in scores {
             let weight = exp(s, s.mul(s.sub(s.load(score), best), scale));

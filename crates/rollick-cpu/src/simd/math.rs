@@ -1,6 +1,6 @@
 //! Functions and reductions built from the lane operations.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use super::{LANES, Lanes, Simd};
 
@@ -30,6 +30,39 @@ pub(crate) fn exp<S: Simd>(s: S, x: S::V) -> S::V {
 #[inline(always)]
 pub(crate) fn silu<S: Simd>(s: S, x: S::V) -> S::V {
     s.div(x, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), x))))
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
+    s.div(s.splat(1.0), s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), x))))
+}
+
+/// GELU by its tanh formula, with `(1 + tanh(y)) / 2` as `sigmoid(2 y)`.
+#[inline(always)]
+pub(crate) fn gelu_tanh<S: Simd>(s: S, x: S::V) -> S::V {
+    const LINEAR: f32 = SQRT_2 * FRAC_2_SQRT_PI;
+    let factor = s.mul_add(s.mul(x, x), s.splat(0.044715 * LINEAR), s.splat(LINEAR));
+    s.mul(x, sigmoid(s, s.mul(x, factor)))
+}
+
+/// The first sixteen values, and zeros for any that are not there.
+#[inline(always)]
+pub(crate) fn load_some<S: Simd>(s: S, x: &[f32]) -> S::V {
+    if let Some(whole) = x.first_chunk() {
+        return s.load(whole);
+    }
+    let mut padded = [0.0; LANES];
+    padded[..x.len()].copy_from_slice(x);
+    s.load(&padded)
+}
+
+/// Stores as many lanes as `out` has room for.
+#[inline(always)]
+pub(crate) fn store_some<S: Simd>(s: S, x: S::V, out: &mut [f32]) {
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = s.lanes(x),
+        None => out.copy_from_slice(&s.lanes(x)[..out.len()]),
+    }
 }
 
 /// Adds the lanes in a fixed tree.

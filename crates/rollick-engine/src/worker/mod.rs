@@ -68,9 +68,11 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub fn new(setup: Setup, commands: Sender<Command>, board: SharedBoard) -> Self {
+        let holds = Holds::new(commands, setup.executor.capacity().routes_per_row);
+        let routing = setup.routing();
         let mut worker = Self {
             scheduler: Scheduler::new(setup.scheduler_config()),
-            results: Results::new(Holds::new(commands), setup.weight_version.into()),
+            results: Results::new(holds, setup.weight_version.into(), routing),
             executor: setup.executor,
             schema: setup.schema,
             digests: setup.digests,

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::config::FailurePolicy;
 use super::protocol::{
-    ALL_PROMPTS, Claim, Description, Frame, Order, Secret, Status, TransferError,
+    ALL_PROMPTS, Claim, Content, Description, Frame, Order, Secret, Status, TransferError,
 };
 use super::{PromptId, Transport};
 
@@ -125,9 +125,14 @@ impl Source {
         Order::Read { description, first_block: missing.start as u32 }.send(&mut stream).await?;
         timeout(patience, Status::expect_ok(&mut stream)).await??;
         let (mut buffer, mut bytes) = (Vec::new(), 0);
-        for frame in Frame::all(import.held().layout, missing) {
+        for frame in Frame::all(import.held().layout, missing, import.missing_routes()) {
             let data = timeout(patience, frame.receive(&mut buffer, &mut stream)).await??;
-            import.write(frame.layer, frame.blocks, data)?;
+            match frame.content {
+                Content::Blocks { layer, blocks } => import.write(layer, blocks, data)?,
+                Content::Routes(_) => {
+                    import.add_routes(data.as_chunks().0.iter().map(|&id| u16::from_le_bytes(id)));
+                }
+            }
             bytes += data.len();
         }
         Ok(bytes)

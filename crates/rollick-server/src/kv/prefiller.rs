@@ -126,11 +126,11 @@ async fn send(
         false => Description::new(&transport.numerics, kv, *prompt).compare(&wanted),
     };
     status.send(stream).await?;
-    let mut buffer = Vec::new();
-    for frame in
-        Frame::all(kv.layout, first_block..kv.blocks().len()).take_while(|_| status == Status::OK)
+    let (mut buffer, routes) = (Vec::new(), kv.routes(first_block));
+    for frame in Frame::all(kv.layout, first_block..kv.blocks().len(), routes.len())
+        .take_while(|_| status == Status::OK)
     {
-        timeout(transport.config.lease, frame.send(kv, &mut buffer, stream)).await??;
+        timeout(transport.config.lease, frame.send((kv, routes), &mut buffer, stream)).await??;
     }
     Ok(())
 }

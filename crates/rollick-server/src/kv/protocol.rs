@@ -72,13 +72,21 @@ impl PromptId {
 #[derive(Debug, PartialEq)]
 pub(super) struct Description([Digest; 5]);
 
-const FACETS: [&str; 5] =
-    ["their back end", "KV layout", "their weights", "the prompt", "cache_salt"];
+const FACETS: [&str; 5] = [
+    "their back end",
+    "KV layout or --enable-return-routed-experts",
+    "their weights",
+    "the prompt",
+    "cache_salt",
+];
 
 impl Description {
     pub fn new(numerics: &str, kv: &HeldKv, prompt: PromptId) -> Self {
         let KvLayout { format, layers, heads, head_dim, tile_bytes } = kv.layout;
-        let layout = format!("{format} {layers} {heads} {head_dim} {tile_bytes}");
+        let mut layout = format!("{format} {layers} {heads} {head_dim} {tile_bytes}");
+        if kv.state_blocks + kv.routes_per_token > 0 {
+            layout += &format!(" {} {}", kv.state_blocks, kv.routes_per_token);
+        }
         Self([
             digest(numerics),
             digest(layout),
@@ -191,35 +199,62 @@ impl Order {
     }
 }
 
-/// One layer of a run of blocks, and then a checksum.
+pub(super) enum Content {
+    /// One layer of a run of blocks.
+    Blocks { layer: usize, blocks: Range<usize> },
+    /// Some ids of the routed experts of the tokens in those blocks.
+    Routes(Range<usize>),
+}
+
+/// Content, and then a checksum.
 pub(super) struct Frame {
-    pub layer: usize,
-    pub blocks: Range<usize>,
+    pub content: Content,
     /// Seeds the checksum, so that a frame in the wrong place fails it too.
     number: u64,
     data_bytes: usize,
 }
 
 impl Frame {
-    pub fn all(layout: KvLayout, blocks: Range<usize>) -> impl Iterator<Item = Self> {
-        let (block_bytes, end) = (layout.heads * layout.tile_bytes, blocks.end);
-        let run = (FRAME_BYTES / block_bytes).max(1);
-        let runs = move |layer| blocks.clone().step_by(run).map(move |start| (layer, start));
-        (0..layout.layers).flat_map(runs).zip(0..).map(move |((layer, start), number)| {
-            let blocks = start..end.min(start + run);
-            Self { layer, data_bytes: blocks.len() * block_bytes, blocks, number }
+    /// The frames of `blocks`, and then those of `routes` ids.
+    pub fn all(
+        layout: KvLayout,
+        blocks: Range<usize>,
+        routes: usize,
+    ) -> impl Iterator<Item = Self> {
+        let runs = |all: Range<usize>, item_bytes: usize| {
+            let (run, end) = ((FRAME_BYTES / item_bytes).max(1), all.end);
+            let items = all.step_by(run).map(move |start| start..end.min(start + run));
+            items.map(move |items| (items.len() * item_bytes, items))
+        };
+        let layer = move |layer| {
+            let runs = runs(blocks.clone(), layout.heads * layout.tile_bytes);
+            runs.map(move |(bytes, blocks)| (bytes, Content::Blocks { layer, blocks }))
+        };
+        let routes =
+            runs(0..routes, size_of::<u16>()).map(|(bytes, ids)| (bytes, Content::Routes(ids)));
+        let contents = (0..layout.layers).flat_map(layer).chain(routes);
+        contents.zip(0..).map(|((data_bytes, content), number)| Self {
+            content,
+            number,
+            data_bytes,
         })
     }
 
     pub async fn send(
         &self,
-        kv: &HeldKv,
+        (kv, routes): (&HeldKv, &[u16]),
         buffer: &mut Vec<u8>,
         stream: &mut (impl AsyncWrite + Unpin),
     ) -> Result<(), TransferError> {
         let frame = self.room(buffer);
         let (data, checksum) = frame.split_at_mut(self.data_bytes);
-        kv.read(self.layer, self.blocks.clone(), data)?;
+        match &self.content {
+            Content::Blocks { layer, blocks } => kv.read(*layer, blocks.clone(), data)?,
+            Content::Routes(ids) => {
+                let places = data.as_chunks_mut().0.iter_mut();
+                places.zip(&routes[ids.clone()]).for_each(|(out, id)| *out = id.to_le_bytes());
+            }
+        }
         checksum.copy_from_slice(&self.checksum(data));
         Ok(stream.write_all(frame).await?)
     }
@@ -297,7 +332,7 @@ mod tests {
     #[test]
     fn a_frame_that_is_damaged_or_out_of_place_is_refused() {
         let layout = KvLayout { format: "", layers: 2, heads: 3, head_dim: 1, tile_bytes: 50 };
-        let frames: Vec<_> = Frame::all(layout, 1..3).collect();
+        let frames: Vec<_> = Frame::all(layout, 1..3, 0).collect();
         let sent = [&[5; 300][..], &frames[0].checksum(&[5; 300])].concat();
         let accepts = |frame: &Frame, mut bytes: &[u8]| {
             frame.receive(&mut Vec::new(), &mut bytes).now_or_never().unwrap().is_ok()

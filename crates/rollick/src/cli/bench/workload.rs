@@ -30,7 +30,9 @@ pub struct Shape {
 /// What a step must compute and read.
 pub struct Costs {
     pub config: ModelConfig,
+    /// Of the weights that every step reads, and of all the routed experts.
     weight_bytes: usize,
+    expert_bytes: usize,
     /// Of one position in one layer. On a CPU it is left out, since arithmetic binds long before it.
     kv_bytes: usize,
 }
@@ -38,13 +40,27 @@ pub struct Costs {
 impl Costs {
     pub fn new(model: Model, gpu: bool) -> Self {
         let config = model.schema.config.clone();
+        let decoder = model.schema.decoder(&model.weights);
+        let expert_bytes = decoder.routed_products().map(Linear::stored_bytes).sum();
         let (weight_bytes, kv_bytes) = if gpu {
             let parameters = config.layer_parameters() + config.vocab_size * config.hidden_size;
             (2 * parameters, 4 * config.kv_size())
         } else {
-            (model.schema.decoder(&model.weights).products().map(Linear::stored_bytes).sum(), 0)
+            (decoder.products().map(Linear::stored_bytes).sum::<usize>() - expert_bytes, 0)
         };
-        Self { config, weight_bytes, kv_bytes }
+        Self { config, weight_bytes, expert_bytes, kv_bytes }
+    }
+
+    /// The weights that a step of `rows` reads. It counts the experts that so many rows use on
+    /// average if each picks evenly, which for one row is exact.
+    fn weights_read(&self, rows: usize) -> usize {
+        let picked = self
+            .config
+            .routed_layers()
+            .next()
+            .map_or(0.0, |spec| spec.top_k as f64 / spec.count as f64);
+        let used = 1.0 - (1.0 - picked).powf(rows as f64);
+        self.weight_bytes + (used * self.expert_bytes as f64) as usize
     }
 }
 
@@ -71,26 +87,32 @@ impl Workload {
     /// The time of an ideal schedule: one step prefills each prompt once, and each later step
     /// decodes all live rows. A step takes the longer of its arithmetic and its reads.
     pub fn least_seconds(self, costs: &Costs, ceilings: Ceilings) -> f64 {
-        let Costs { config, weight_bytes, kv_bytes } = costs;
+        let Costs { config, kv_bytes, .. } = costs;
         // Summed over the layers.
         let visible = |positions: usize| -> usize {
-            config.windows.iter().map(|window| window.unwrap_or(usize::MAX).min(positions)).sum()
+            config
+                .attention_layers()
+                .map(|spec| spec.window.unwrap_or(usize::MAX).min(positions))
+                .sum()
         };
-        let row = |position: usize| {
-            config.layer_parameters() + 2 * config.q_size() * visible(position + 1)
-        };
+        // A state is read by the key, written, and read by the query.
+        let states = config.delta_net_layers().map(|net| 3 * net.key_dim * net.value_size());
+        let fixed = config.layer_parameters() + states.sum::<usize>();
+        let row = |position: usize| fixed + 2 * config.q_size() * visible(position + 1);
         let head = config.vocab_size * config.hidden_size;
         let shapes = self.shapes();
         let step = |step: usize| {
-            let (mut multiply_adds, mut bytes) = (0, *weight_bytes);
+            let (mut multiply_adds, mut bytes, mut rows) = (0, 0, 0);
             for &Shape { prompt, n, .. } in shapes.iter().filter(|shape| step < shape.new) {
                 multiply_adds += match step {
                     0 => (0..prompt).map(row).sum::<usize>() + head,
                     _ => n * (row(prompt + step - 1) + head),
                 };
+                rows += if step == 0 { prompt } else { n };
                 // The samples of a prompt read its KV once between them.
                 bytes += kv_bytes * (visible(prompt + step) + (n - 1) * visible(step));
             }
+            bytes += costs.weights_read(rows);
             (2.0 * multiply_adds as f64 / ceilings.flops).max(bytes as f64 / ceilings.bandwidth)
         };
         (0..shapes.iter().map(|shape| shape.new).max().unwrap_or(0)).map(step).sum()
@@ -116,6 +138,9 @@ impl Shape {
 
 #[cfg(test)]
 mod tests {
+    use rollick_model::DType;
+    use rollick_model::testing::{TinyModel, mixture};
+
     use super::*;
 
     #[test]
@@ -128,6 +153,7 @@ mod tests {
         let costs = Costs {
             config: ModelConfig::load(dir.path()).unwrap(),
             weight_bytes: 269_000_000,
+            expert_bytes: 0,
             kv_bytes: 0,
         };
         let ceilings = Ceilings { flops: 170e9, bandwidth: 26e9 };
@@ -139,5 +165,16 @@ mod tests {
             [Workload::Prefill, Workload::Single, Workload::Grpo].map(limit),
             [686.0, 96.0, 430.0]
         );
+    }
+
+    #[test]
+    fn a_step_of_a_mixture_reads_only_the_experts_that_it_uses() {
+        let dir = tempfile::tempdir().unwrap();
+        TinyModel::create(dir.path(), DType::Bf16, 0, mixture());
+        let costs = Costs::new(Model::open(dir.path()).unwrap(), false);
+        let one_token = 2 * (costs.config.layer_parameters() + 211 * 48);
+        let idle_experts = 2 * (2 * (7 - 3) * 3 * 20 * 48);
+        assert!(costs.weights_read(1).abs_diff(one_token) <= 1);
+        assert!(costs.weights_read(1000).abs_diff(one_token + idle_experts) <= 1);
     }
 }

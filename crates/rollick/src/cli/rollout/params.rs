@@ -69,6 +69,7 @@ impl Params {
             return_sampling_mask: self.return_sampling_mask,
             skip_special_tokens: true,
             include_stop_str_in_output: false,
+            routed_experts_prompt_start: 0,
         }
     }
 }

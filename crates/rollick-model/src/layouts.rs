@@ -1,0 +1,64 @@
+//! Brings the ways in which checkpoints and trainers name and fuse tensors to one: that of names.rs,
+//! with three matrices for each expert. So the same weights have one fingerprint in any layout.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::tensor::Slice;
+use crate::{ModelConfig, NamedTensor};
+
+impl ModelConfig {
+    /// False for a tensor that no text passes through, such as one of a vision tower.
+    pub(crate) fn uses(&self, name: &str) -> bool {
+        // Old checkpoints store the rope frequencies, which the config gives too.
+        !name.ends_with("rotary_emb.inv_freq")
+            && !self.family.unused.iter().any(|prefix| name.starts_with(prefix))
+    }
+
+    pub(crate) fn standard_name(&self, name: &str) -> String {
+        self.family.renames.iter().fold(name.into(), |name, (from, to)| name.replacen(from, to, 1))
+    }
+}
+
+/// One tensor that holds a matrix, or two, of every expert of a layer.
+pub(crate) struct Fused {
+    pub shape: Vec<usize>,
+    /// The tensors in it, in order.
+    names: Vec<String>,
+    part_shape: Vec<usize>,
+}
+
+impl Fused {
+    /// `None` unless `name` is that of the fused experts of a layer that has experts.
+    pub fn find(
+        name: &str,
+        config: &ModelConfig,
+        shapes: &BTreeMap<String, Vec<usize>>,
+    ) -> Option<Self> {
+        let (experts, kinds): (_, &[&str]) = match name.rsplit_once('.')? {
+            (experts, "gate_up_proj") => (experts, &["gate_proj", "up_proj"]),
+            (experts, "down_proj") => (experts, &["down_proj"]),
+            _ => return None,
+        };
+        let part = move |id: usize, kind: &str| format!("{experts}.{id}.{kind}.weight");
+        let part_shape = shapes.get(&part(0, kinds[0]))?.clone();
+        let count = config.routed_layers().next()?.count;
+        Some(Self {
+            shape: vec![count, kinds.len() * part_shape[0], part_shape[1]],
+            names: (0..count).flat_map(|id| kinds.iter().map(move |kind| part(id, kind))).collect(),
+            part_shape,
+        })
+    }
+
+    /// The parts share the tensor's bytes. It has the right shape.
+    pub fn split(self, tensor: &NamedTensor) -> Vec<NamedTensor> {
+        let size = tensor.bytes().len() / self.names.len();
+        let part = |(index, name): (usize, String)| NamedTensor {
+            name,
+            dtype: tensor.dtype,
+            shape: self.part_shape.clone(),
+            data: Arc::new(Slice(tensor.data.clone(), index * size..(index + 1) * size)),
+        };
+        self.names.into_iter().enumerate().map(part).collect()
+    }
+}

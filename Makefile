@@ -12,6 +12,8 @@ test: export ROLLICK_REQUIRE_NVRTC = 1
 test: export CUDA_VISIBLE_DEVICES =
 test: lint develop $(VENV)/transformers4
 	cargo test $(CARGO_FLAGS)
+	ROLLICK_TEST_MODEL=mixture cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
+	ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
 	ROLLICK_TEST_DEVICE=cuda-emulator cargo test $(CARGO_FLAGS) --test engine
 	ROLLICK_TEST_DEVICE=cuda-emulator:reverse cargo test $(CARGO_FLAGS) --test engine
 	$(BIN)/pytest
@@ -55,6 +57,11 @@ $(VENV)/transformers4: tests/requirements-transformers4.txt $(VENV)/installed
 bench: $(VENV)/installed
 	cargo build --locked --release
 	$(BIN)/python bench/compare_peers.py $(BENCH_FLAGS)
+
+# The accuracy tests of two published models with over a billion parameters.
+.PHONY: test-large
+test-large: develop
+	ROLLICK_TEST_LARGE_MODELS=1 $(BIN)/pytest -s tests/test_accuracy.py -k large
 
 # Load and faults on a prefill/decode pair. `make soak SOAK_FLAGS=--help` lists the options.
 .PHONY: soak

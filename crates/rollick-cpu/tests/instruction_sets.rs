@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use rollick_core::{Chunk, Limits, Pick, SamplingParams, SlotInit, StepPlan};
 use rollick_cpu::{CpuConfig, Isa, NUMERICS, executor};
-use rollick_model::testing::TinyModel;
+use rollick_model::testing::{TinyModel, hybrid, mixture};
 use rollick_model::{DType, Model};
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// Runs one prompt in chunks of every tile shape, and folds in a pick after each.
 fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
@@ -54,6 +54,21 @@ fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
     digest
 }
 
+#[track_caller]
+fn assert_bits(models: &[(DType, Value)], expected: u64) {
+    let open = |(dtype, config): &(DType, Value)| {
+        let dir = tempfile::tempdir().unwrap();
+        TinyModel::create(dir.path(), *dtype, 0, config.clone());
+        (Model::open(dir.path()).unwrap(), dir)
+    };
+    let models: Vec<_> = models.iter().map(open).collect();
+    for isa in Isa::all() {
+        let digest = models.iter().fold(0, |so_far, (model, _)| digest(model, isa, so_far));
+        println!("ran {}", isa.name());
+        assert_eq!((NUMERICS, digest), ("cpu-1", expected), "{}", isa.name());
+    }
+}
+
 #[test]
 fn every_instruction_set_gives_the_bits_on_record() {
     let models = [
@@ -65,15 +80,24 @@ fn every_instruction_set_gives_the_bits_on_record() {
             DType::F32,
             json!({"model_type": "mistral", "sliding_window": 21, "num_attention_heads": 2}),
         ),
-    ]
-    .map(|(dtype, config)| {
-        let dir = tempfile::tempdir().unwrap();
-        TinyModel::create(dir.path(), dtype, 0, config);
-        (Model::open(dir.path()).unwrap(), dir)
-    });
-    for isa in Isa::all() {
-        let digest = models.iter().fold(0, |so_far, (model, _)| digest(model, isa, so_far));
-        println!("ran {}", isa.name());
-        assert_eq!((NUMERICS, digest), ("cpu-1", 2947355299323527625), "{}", isa.name());
-    }
+    ];
+    assert_bits(&models, 2947355299323527625);
+}
+
+#[test]
+fn so_do_experts_states_and_the_other_kinds_of_layer() {
+    let models = [
+        (DType::Bf16, mixture()),
+        (DType::F32, hybrid()),
+        (
+            DType::F16,
+            json!({"model_type": "gemma3_text", "sliding_window": 21, "sliding_window_pattern": 2}),
+        ),
+        (DType::Bf16, json!({"model_type": "olmoe", "num_experts": 19, "clip_qkv": 1.5})),
+        (
+            DType::Bf16,
+            json!({"model_type": "granite", "residual_multiplier": 0.3, "logits_scaling": 1.7}),
+        ),
+    ];
+    assert_bits(&models, 12968860123272845662);
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use rollick_model::testing::TinyModel;
+use rollick_model::testing::{TinyModel, hybrid, mixture};
 use rollick_model::{DType, Model, ModelConfig, ModelError};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -52,6 +52,94 @@ fn an_unsupported_config_is_refused_by_name() {
         model.config[key] = value;
         model.save(dir.path());
         assert_refused(dir.path(), cause);
+    }
+}
+
+fn gemma() -> Value {
+    json!({"model_type": "gemma3_text", "sliding_window_pattern": 2})
+}
+
+fn olmoe() -> Value {
+    json!({"model_type": "olmoe", "num_experts": 9})
+}
+
+#[test]
+fn an_option_of_a_family_that_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
+    for (family, key, value) in [
+        (gemma(), "attn_logit_softcapping", json!(50)),
+        (gemma(), "final_logit_softcapping", json!(30)),
+        (gemma(), "use_bidirectional_attention", json!(true)),
+        (gemma(), "hidden_activation", json!("relu")),
+        (gemma(), "rope_parameters", json!({"rope_theta": 5})),
+        (hybrid(), "attn_output_gate", json!(false)),
+        (hybrid(), "partial_rotary_factor", json!(0.2)),
+        (hybrid(), "linear_num_value_heads", json!(3)),
+        (hybrid(), "layer_types", json!(vec!["linear_attention"; 4])),
+        (hybrid(), "quantization_config", json!({"quant_method": "fp8"})),
+        (mixture(), "num_experts_per_tok", json!(8)),
+        (mixture(), "num_experts", json!(1 << 20)),
+        (mixture(), "num_local_experts", json!(6)),
+        (mixture(), "decoder_sparse_step", json!(0)),
+        (olmoe(), "clip_qkv", json!(-1)),
+        (json!({"model_type": "granite"}), "attention_multiplier", json!(0)),
+        (json!({"model_type": "smollm3"}), "no_rope_layers", json!([1])),
+    ] {
+        let (dir, mut model) = tiny(family);
+        model.config[key] = value;
+        model.save(dir.path());
+        assert_refused(dir.path(), key);
+    }
+}
+
+#[test]
+fn what_changes_the_logits_changes_the_fingerprint_and_cannot_come_by_update() {
+    let granite = || json!({"model_type": "granite"});
+    for (family, key, value) in [
+        (mixture(), "num_experts_per_tok", json!(2)),
+        (mixture(), "norm_topk_prob", json!(true)),
+        (hybrid(), "partial_rotary_factor", json!(0.5)),
+        (gemma(), "query_pre_attn_scalar", json!(16)),
+        (gemma(), "rope_local_base_freq", json!(500)),
+        (olmoe(), "clip_qkv", json!(2)),
+        (granite(), "embedding_multiplier", json!(2)),
+        (granite(), "residual_multiplier", json!(2)),
+        (granite(), "attention_multiplier", json!(2)),
+        (granite(), "logits_scaling", json!(2)),
+        (json!({"model_type": "smollm3"}), "no_rope_layers", json!([1, 0])),
+    ] {
+        let (dir, mut model) = tiny(family);
+        let (config, before) = (ModelConfig::load(dir.path()).unwrap(), fingerprint(dir.path()));
+        assert!(Model::read_update(&config, dir.path(), true).is_ok());
+        model.config[key] = value;
+        model.save(dir.path());
+        assert_ne!(fingerprint(dir.path()).unwrap(), before.unwrap(), "{key}");
+        let refusal = Model::read_update(&config, dir.path(), true).err().unwrap().to_string();
+        assert!(refusal.contains("no update can change"), "{refusal}");
+    }
+}
+
+/// Rollout files store fingerprints.
+#[test]
+fn the_fingerprints_are_those_on_record() {
+    let qwen2 = json!({"model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 1});
+    let yarn = json!({"rope_type": "yarn", "factor": 2.0});
+    let models = [
+        (json!({"attention_bias": true, "mlp_bias": true}), "cade7d315575ddaa2fb55bd239d89dd0"),
+        (
+            json!({"model_type": "mistral", "rms_norm_eps": 1e-5}),
+            "8f57c05421fa807335a97556108107aa",
+        ),
+        (qwen2, "e6914758328f4a2824ac3ebd6725a70e"),
+        (
+            json!({"model_type": "qwen3", "rope_scaling": yarn, "tie_word_embeddings": true}),
+            "6eeb801d9b6f6706d1e68e7754d8b7d1",
+        ),
+        (mixture(), "f205e3b0a375437c619581f2cca0b455"),
+        (hybrid(), "c5f14f617fb147e2fae3c63ceec25260"),
+        (gemma(), "cad8de9988817e22ed27bd152e36050c"),
+    ];
+    for (config, expected) in models {
+        assert_eq!(fingerprint(tiny(config).0.path()).unwrap(), expected);
     }
 }
 
@@ -114,11 +202,19 @@ fn the_fingerprint_follows_what_changes_the_logits() {
 #[test]
 fn a_damaged_config_or_header_loads_or_is_refused_but_never_panics() {
     let rope = json!({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128});
-    let (dir, model) = tiny(json!({
-        "model_type": "qwen2", "rope_scaling": rope, "rope_theta": 1e4, "rms_norm_eps": 1e-6,
+    let qwen2 = json!({
+        "model_type": "qwen2", "rope_theta": 1e4, "rms_norm_eps": 1e-6,
         "use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1,
         "layer_types": ["full_attention", "sliding_attention"], "tie_word_embeddings": true,
-    }));
+    });
+    for mut config in [qwen2, mixture(), hybrid(), gemma()] {
+        config["rope_scaling"] = rope.clone();
+        damage(config);
+    }
+}
+
+fn damage(config: Value) {
+    let (dir, model) = tiny(config);
     let odd = json!([
         null,
         true,
@@ -141,7 +237,8 @@ fn a_damaged_config_or_header_loads_or_is_refused_but_never_panics() {
     let keys = |object: &Value, parent| {
         Vec::from_iter(object.as_object().unwrap().keys().map(|key| format!("{parent}/{key}")))
     };
-    let places = [keys(&model.config, ""), keys(&rope, "/rope_scaling")].concat();
+    let places =
+        [keys(&model.config, ""), keys(&model.config["rope_scaling"], "/rope_scaling")].concat();
     let (mut rng, mut loaded) = (fastrand::Rng::with_seed(0), 0);
     for _ in 0..1500 {
         let mut config = model.config.clone();

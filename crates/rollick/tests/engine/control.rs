@@ -10,12 +10,12 @@ use rollick::{
 use rollick_model::DType;
 use serde_json::json;
 
-use crate::support::{Folder, probe, sample, settled, tokens, up_to};
+use crate::support::{Folder, model, probe, sample, settled, tokens, up_to};
 
 const LENGTH: usize = 40;
 
 fn pair() -> (Folder, Folder) {
-    let old = Folder::random(DType::Bf16, json!({}));
+    let old = Folder::random(DType::Bf16, model(json!({})));
     let new = old.sibling(DType::Bf16, 1);
     (old, new)
 }
@@ -155,6 +155,13 @@ fn a_kept_sample_goes_on_with_the_new_weights_and_its_old_kv_stays_its_own() {
         let cut = kept.weight_versions[0].end;
         assert_eq!(spans(&kept), [("default", 0, cut), ("new", cut, LENGTH)]);
         assert_eq!(kept.tokens[..cut], tokens(&old.engine(), long())[0][..cut]);
+        if let Some(routed) = &kept.routed_experts {
+            // Each token keeps the experts that gave it, though its KV may have been computed again.
+            let before = only_sample(old.engine().submit(long()).unwrap()).routed_experts.unwrap();
+            let [rows, layers, top_k] = routed.shape();
+            let old_ids = (20 + cut - 1) * layers * top_k;
+            assert_eq!((rows, &routed.ids[..old_ids]), (20 + LENGTH - 1, &before.ids[..old_ids]));
+        }
         let whole = [long().token_ids, kept.token_ids()].concat();
         let params = SamplingParams { max_tokens: Some((LENGTH - cut) as u32), ..long().params };
         let rest = sample(&fresh, &whole[..20 + cut], params).remove(0);
@@ -184,7 +191,7 @@ fn a_sleep_frees_the_cache_and_waking_restores_the_same_bits() {
     sleep.wait().unwrap();
     assert_eq!((engine.stats().kv_blocks_touched, engine.status().sleeping), (0, true));
     engine.wake_up().wait().unwrap();
-    assert_eq!(only_sample(pending).tokens, tokens(&old.engine(), long())[0]);
+    assert_eq!(only_sample(pending), only_sample(old.engine().submit(long()).unwrap()));
 
     for _ in 0..2 {
         engine.sleep(SleepLevel::Offload, PauseMode::Wait).wait().unwrap();

@@ -8,10 +8,10 @@ use rollick_engine::{Handoff, HeldKv, KvError, KvImport};
 use rollick_model::DType;
 use serde_json::json;
 
-use crate::support::{Folder, config, probe, settled, size, tokens};
+use crate::support::{Folder, cache_for, config, model, probe, settled, tokens};
 
 fn tiny() -> Folder {
-    Folder::random(DType::Bf16, json!({}))
+    Folder::random(DType::Bf16, model(json!({})))
 }
 
 fn export(engine: &Engine, request: Request) -> Arc<HeldKv> {
@@ -36,6 +36,7 @@ fn copy(from: &HeldKv, mut to: KvImport, alter: impl Fn(&mut [u8])) {
         alter(&mut bytes);
         to.write(layer, to.missing(), &bytes).unwrap();
     }
+    to.add_routes(from.routes(to.missing().start).iter().copied());
     to.commit();
 }
 
@@ -56,8 +57,10 @@ fn a_decoder_gives_one_engines_bits_and_computes_only_the_last_prompt_token() {
         let (pending, wanted) = import(&decoder, request());
         assert_eq!(wanted.as_ref().unwrap().missing().start, first_block);
         copy(&kv, wanted.unwrap(), |_| ());
-        let samples = pending.wait().unwrap().completions.into_iter().map(|sample| sample.tokens);
-        assert_eq!(Vec::from_iter(samples), tokens(&whole, request()));
+        assert_eq!(
+            pending.wait().unwrap().completions,
+            whole.generate(request()).unwrap().completions
+        );
         assert_eq!(settled(&decoder).computed_tokens - before, 2 * 5);
         let (again, wanted) = import(&decoder, request());
         assert!(wanted.is_none() && again.wait().is_ok());
@@ -83,7 +86,9 @@ fn an_export_holds_nothing_of_what_its_blocks_held_before_or_gained_later() {
     let mut other_samples = probe();
     other_samples.params.seed = Some(77);
     let (first, second) = (export(&clean, probe()), export(&used, other_samples));
-    assert!(read(&first, 1, 0).unwrap() == read(&second, 1, 0).unwrap());
+    for layer in 0..first.layout.layers {
+        assert!(read(&first, layer, 0).unwrap() == read(&second, layer, 0).unwrap());
+    }
 }
 
 #[test]
@@ -113,7 +118,7 @@ fn an_abort_an_update_a_sleep_and_the_engines_end_each_take_the_blocks_back() {
     assert_eq!(engine.stats().kv_blocks_held, 0);
 
     let kv = export(&engine, probe());
-    assert_eq!(settled(&engine).kv_blocks_held, 3);
+    assert_eq!(settled(&engine).kv_blocks_held, 3 + kv.state_blocks);
     engine.update_weights(folder.update(&engine, "again")).unwrap().wait().unwrap();
     assert!(matches!(read(&kv, 0, 0), Err(KvError::Revoked)));
     assert_eq!(engine.stats().kv_blocks_held, 0);
@@ -131,7 +136,7 @@ fn an_abort_an_update_a_sleep_and_the_engines_end_each_take_the_blocks_back() {
 #[test]
 fn an_update_does_not_wait_for_the_exports_that_it_will_drop() {
     let folder = tiny();
-    let config = EngineConfig { kv_cache_tokens: size(64), ..config() };
+    let config = EngineConfig { kv_cache_tokens: cache_for(&folder.engine(), 64), ..config() };
     let engine = folder.load(&config);
     let kv = export(&engine, probe());
     let crowded_out = engine.submit(Request { token_ids: vec![9; 40], ..probe() }).unwrap();

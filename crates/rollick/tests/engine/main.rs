@@ -1,6 +1,7 @@
 //! The engine, through the public API, on tiny models.
 //!
-//! Every test runs on the device that `ROLLICK_TEST_DEVICE` names, or on the CPU.
+//! Every test runs on the device that `ROLLICK_TEST_DEVICE` names, or on the CPU. Those of control,
+//! handoff and weights run on the kind of model that `ROLLICK_TEST_MODEL` names, or on a dense one.
 
 mod control;
 mod graphs;
@@ -11,6 +12,7 @@ mod panic;
 mod plain;
 mod replay;
 mod sampling;
+mod states;
 mod stopping;
 mod support;
 mod weights;

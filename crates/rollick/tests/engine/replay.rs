@@ -5,12 +5,20 @@ use rollick::{
     Completion, Device, Engine, EngineConfig, LogprobsMode, Request, SamplingParams, Token,
 };
 use rollick_model::DType;
+use rollick_model::testing::{hybrid, mixture};
 use serde_json::json;
 
-use crate::support::{Folder, config, on_cuda, sample, settled, size, skip, up_to};
+use crate::support::{Folder, cache_for, config, on_cuda, sample, settled, size, skip, up_to};
 
-/// Every family, stored type and tile shape, with sizes that are no multiple of a vector.
-fn models() -> [Folder; 4] {
+/// A mixture and a hybrid too, where the device runs them.
+fn models() -> impl Iterator<Item = Folder> {
+    let others =
+        [(DType::Bf16, mixture()), (DType::F32, hybrid())].into_iter().filter(|_| !on_cuda());
+    dense_models().into_iter().chain(others.map(|(dtype, config)| Folder::random(dtype, config)))
+}
+
+/// Every stored type and tile shape, with sizes that are no multiple of a vector.
+fn dense_models() -> [Folder; 4] {
     [
         Folder::random(DType::Bf16, json!({"attention_bias": true, "mlp_bias": true})),
         Folder::random(
@@ -103,7 +111,7 @@ fn no_batch_cache_state_or_engine_setting_changes_a_bit() {
                 threads: size(1 + round % 3),
                 max_num_seqs: size(rng.usize(3..40)),
                 max_num_batched_tokens: size([1, 7, 16, 33, 300][rng.usize(..5)]),
-                kv_cache_tokens: size(if tight { rng.usize(128..260) } else { 4096 }),
+                kv_cache_tokens: cache_for(&quiet, if tight { rng.usize(128..260) } else { 4096 }),
                 ..Default::default()
             };
             let engine = folder.load(&config);
@@ -185,7 +193,7 @@ fn continuing_from_a_prefix_of_a_completion_gives_the_same_rest() {
 fn the_numerics_id_names_these_bits() {
     let mut digest = blake3::Hasher::new();
     let mut numerics = String::new();
-    for (seed, folder) in (0..).zip(models()) {
+    for (seed, folder) in (0..).zip(dense_models()) {
         let (engine, rng) = (folder.engine(), &mut Rng::with_seed(seed));
         numerics = engine.info().numerics.to_string();
         for _ in 0..8 {

@@ -7,7 +7,7 @@ use rollick::{
     Completion, Device, Engine, EngineConfig, Request, SamplingParams, Stats, Token, WeightUpdate,
 };
 use rollick_model::DType;
-use rollick_model::testing::TinyModel;
+use rollick_model::testing::{TinyModel, hybrid, mixture};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -22,6 +22,16 @@ pub fn on_cuda() -> bool {
 /// The test's device, with one thread since tests run side by side.
 pub fn config() -> EngineConfig {
     EngineConfig { device: device(), threads: size(1), ..Default::default() }
+}
+
+/// The test's kind of model. A dense one takes `dense` for its config.
+pub fn model(dense: Value) -> Value {
+    match std::env::var("ROLLICK_TEST_MODEL").as_deref() {
+        Err(_) => dense,
+        Ok("mixture") => mixture(),
+        Ok("hybrid") => hybrid(),
+        Ok(other) => panic!("no kind of model is called {other}"),
+    }
 }
 
 pub struct Folder(pub TempDir, pub TinyModel);
@@ -83,8 +93,11 @@ impl Folder {
         WeightUpdate { tensors, version: Some(version.into()), complete: true }
     }
 
+    /// A mixture records its experts, so that comparing completions compares those too.
     pub fn load(&self, config: &EngineConfig) -> Engine {
-        rollick::load(self.0.path().to_str().unwrap(), config).unwrap()
+        let enable_return_routed_experts = self.1.config.get("num_experts").is_some();
+        let config = EngineConfig { enable_return_routed_experts, ..config.clone() };
+        rollick::load(self.0.path().to_str().unwrap(), &config).unwrap()
     }
 
     pub fn engine(&self) -> Engine {
@@ -94,6 +107,12 @@ impl Folder {
 
 pub fn size(value: usize) -> Option<NonZeroUsize> {
     NonZeroUsize::new(value)
+}
+
+/// The smallest cache that gives `engine`'s model a context of `tokens`.
+pub fn cache_for(engine: &Engine, tokens: usize) -> Option<NonZeroUsize> {
+    let state = engine.info().state_cache_tokens;
+    size(tokens + if state > 0 { 3 * state + 16 } else { 0 })
 }
 
 pub fn sample(engine: &Engine, prompt: &[u32], params: SamplingParams) -> Vec<Completion> {

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use rollick::{Engine, EngineError, NamedTensor, WeightUpdate};
 use rollick_model::DType::{self, Bf16, F16, F32};
+use rollick_model::testing::mixture;
 use serde_json::json;
 
-use crate::support::{Folder, config, probe, tokens};
+use crate::support::{Folder, config, model, on_cuda, probe, skip, tokens};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 
@@ -27,7 +28,7 @@ fn assert_same(engine: &Engine, fresh: &Engine) {
 
 #[test]
 fn a_cached_prompt_gives_a_fresh_engines_bits_after_an_update_in_any_type() {
-    let first = Folder::random(Bf16, json!({"model_type": "qwen3", "attention_bias": true}));
+    let first = Folder::random(Bf16, model(json!({"model_type": "qwen3", "attention_bias": true})));
     let engine = first.engine();
     for (dtype, seed) in [(Bf16, 1), (F32, 2), (F16, 3)] {
         let (before, next) = (tokens(&engine, probe()), first.sibling(dtype, seed));
@@ -40,10 +41,14 @@ fn a_cached_prompt_gives_a_fresh_engines_bits_after_an_update_in_any_type() {
 
 #[test]
 fn a_part_of_a_fused_matrix_can_be_updated_alone() {
-    let first = Folder::random(Bf16, json!({"attention_bias": true, "hidden_size": 49}));
+    let first = Folder::random(Bf16, model(json!({"attention_bias": true, "hidden_size": 49})));
     let engine = first.engine();
     let mut mixed = first.update(&engine, "").tensors;
-    let parts: [(_, DType); 5] = [
+    let parts: [(_, DType); 9] = [
+        ("experts.2.", F32),
+        ("shared_expert_gate", F16),
+        ("in_proj_b", F32),
+        ("A_log", F32),
         ("0.self_attn.k_proj.weight", Bf16),
         ("1.self_attn.v_proj.bias", Bf16),
         ("up_proj", F32),
@@ -53,6 +58,10 @@ fn a_part_of_a_fused_matrix_can_be_updated_alone() {
     for (seed, (part, dtype)) in (1..).zip(parts) {
         let update =
             only(first.sibling(dtype, seed).update(&engine, part), |name| name.contains(part));
+        // Each kind of model has only some of these.
+        if update.tensors.is_empty() {
+            continue;
+        }
         mixed.retain(|tensor| !tensor.name.contains(part));
         mixed.extend(update.tensors.clone());
         apply(&engine, update).unwrap();
@@ -61,6 +70,52 @@ fn a_part_of_a_fused_matrix_can_be_updated_alone() {
             &engine,
             &rollick::load_with_weights(folder, mixed.clone(), &config()).unwrap(),
         );
+    }
+}
+
+#[test]
+fn fused_experts_are_the_same_weights_as_separate_ones() {
+    if on_cuda() {
+        return skip("a GPU refuses mixtures");
+    }
+    let first = Folder::random(Bf16, mixture());
+    let (engine, next) = (first.engine(), first.sibling(Bf16, 1));
+    let separate = next.update(&engine, "next");
+    let fuse = |layer: usize, name: &str, kinds: &[&str], shape: [usize; 3]| {
+        let experts = format!("model.layers.{layer}.mlp.experts");
+        let names = (0..7).flat_map(|id| kinds.iter().map(move |kind| (id, kind)));
+        let bytes = names.flat_map(|(id, kind)| {
+            let name = format!("{experts}.{id}.{kind}.weight");
+            (*separate.tensors.iter().find(|tensor| tensor.name == name).unwrap().data)
+                .as_ref()
+                .to_vec()
+        });
+        let data = Arc::new(Vec::from_iter(bytes));
+        NamedTensor { name: format!("{experts}.{name}"), dtype: Bf16, shape: shape.into(), data }
+    };
+    let gate_up = |layer| fuse(layer, "gate_up_proj", &["gate_proj", "up_proj"], [7, 40, 48]);
+    let down = |layer| fuse(layer, "down_proj", &["down_proj"], [7, 48, 20]);
+    let mut fused = only(separate.clone(), |name| !name.contains(".experts."));
+    fused.tensors.extend([gate_up(0), down(0), gate_up(2), down(2)]);
+    apply(&engine, WeightUpdate { complete: true, ..fused }).unwrap();
+    assert_same(&engine, &next.engine());
+
+    let one_expert = only(separate.clone(), |name| name.contains("0.mlp.experts.3.down")).tensors;
+    let nans = Arc::new(vec![0xff; 2 * 7 * 48 * 20]);
+    for (tensors, cause) in [
+        (
+            [one_expert, vec![down(0)]].concat(),
+            "is there twice, also as model.layers.0.mlp.experts.3",
+        ),
+        (vec![NamedTensor { shape: vec![7, 20, 48], ..down(0) }], "has shape [7, 20, 48]"),
+        (vec![NamedTensor { data: nans, ..down(0) }], "holds a NaN"),
+        (
+            vec![NamedTensor { name: "model.layers.1.mlp.experts.down_proj".into(), ..down(0) }],
+            "has no place",
+        ),
+    ] {
+        let refusal = apply(&engine, WeightUpdate { tensors, ..Default::default() }).unwrap_err();
+        assert!(refusal.to_string().contains(&format!("experts.down_proj {cause}")), "{refusal}");
     }
 }
 

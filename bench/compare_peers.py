@@ -1,6 +1,7 @@
 """Installs other CPU engines, and times them and Rollick in turns.
 
-The exit status is 1 if an engine failed. A missed target shows only in the table.
+The exit status is 1 if an engine failed. A missed target, or a peer that does not run the model's
+family, shows only in the table.
 """
 
 import argparse
@@ -13,9 +14,9 @@ from pathlib import Path
 from compare import machine, models, report, turns
 from compare.cache import Cache
 from compare.engines import Setup
-from compare.peers import PEERS
+from compare.peers import PEERS, Refusal
 from compare.process import Command, Failure
-from compare.results import ROLLICK, Results
+from compare.results import REFUSED, ROLLICK, Results
 from compare.workloads import TARGETS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -43,8 +44,8 @@ def arguments() -> argparse.Namespace:
     add(
         "--model",
         default=models.DEFAULT,
-        help=f"a folder, a name on the Hugging Face Hub, or {models.RANDOM} for random weights in"
-        " the shape of SmolLM2-1.7B (default: %(default)s)",
+        help="a folder, a name on the Hugging Face Hub, or random weights in the shape of"
+        f" SmolLM2-1.7B or Qwen3.5-0.8B: {', '.join(models.RANDOM)} (default: %(default)s)",
     )
     for option, choices in (("--workloads", TARGETS), ("--peers", PEERS)):
         add(option, type=some_of(choices), default=",".join(choices), help="(default: %(default)s)")
@@ -89,13 +90,17 @@ def arguments() -> argparse.Namespace:
 
 def install(
     args: argparse.Namespace, cache: Cache, model: models.Model
-) -> tuple[dict[str, turns.Turn], bool]:
-    """Each peer's turn, and whether all of them were installed."""
-    ready, complete = {}, True
+) -> tuple[dict[str, turns.Turn], dict[str, str], bool]:
+    """Each peer's turn, the causes of those that refuse the model, and whether none failed."""
+    ready, refusals, complete = {}, {}, True
     for name in args.peers:
         peer = PEERS[name]
         try:
             python, converted, server = peer.install(cache, model)
+        except Refusal as refusal:
+            print(f"{peer.title} {REFUSED}: {refusal}", file=sys.stderr)
+            refusals[peer.title] = str(refusal)
+            continue
         except Failure as failure:
             print(f"{peer.title} was not set up: {failure}", file=sys.stderr)
             ready[peer.title], complete = turns.failed_turn(f"not set up: {failure}"), False
@@ -103,7 +108,7 @@ def install(
         module = f"compare.engines.{name}"
         setup = Setup(module, str(converted), model.vocab_size, args.threads, str(server or ""))
         ready[peer.title] = turns.peer_turn(python, setup, args.smoke)
-    return ready, complete
+    return ready, refusals, complete
 
 
 def main() -> int:
@@ -113,7 +118,7 @@ def main() -> int:
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     cache = Cache(args.cache)
     model = models.find(args.model, cache)
-    peers, complete = install(args, cache, model)
+    peers, refusals, complete = install(args, cache, model)
     tools = cache.programs("tools")
     if args.prepare:
         return int(not complete)
@@ -123,7 +128,7 @@ def main() -> int:
     (out / "results.svg").unlink(missing_ok=True)
     versions = {PEERS[name].title: PEERS[name].version for name in args.peers}
     where = f"{args.threads} thread{'s' * (args.threads > 1)} of {machine.processor()}"
-    results = Results(args.model, where, args.workloads, versions, args.smoke)
+    results = Results(args.model, where, args.workloads, versions, args.smoke, refusals)
     rollick = turns.rollick_turn(args.binary.resolve(), model.folder, args.threads, args.smoke)
     # Installing leaves gigabytes to write, which would disturb the first turns.
     os.sync()

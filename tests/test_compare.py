@@ -8,7 +8,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "bench"))
 
-from compare import cache, process, report, turns, workloads
+from compare import cache, models, peers, process, report, turns, workloads
 from compare.engines import Setup
 from compare.results import ROLLICK, Results, Run
 
@@ -104,6 +104,13 @@ def test_a_smoke_test_claims_nothing_and_a_busy_machine_is_named():
     assert "40% of the cores (A, round 1)" in text
 
 
+def test_random_weights_come_with_a_warning():
+    results = measured({ROLLICK: [300], "A": [100]})
+    assert "flat logits" not in report.markdown(results)
+    results.model = "random-qwen3.5-0.8B"
+    assert "flat logits" in report.markdown(results)
+
+
 def test_a_peer_that_stops_short_or_dies_keeps_its_other_workloads(tmp_path, monkeypatch):
     (tmp_path / "fake_engine.py").write_text(FAKE_ENGINE)
     path = f"{process.ENVIRONMENT['PYTHONPATH']}:{tmp_path}"
@@ -129,3 +136,42 @@ def test_a_step_is_repeated_only_if_it_was_cut_short_or_has_changed(tmp_path):
     for recipe, count in [("one", 2), ("one", 2), ("two", 3)]:
         cache.once(product, recipe, make)
         assert len(made) == count
+
+
+def test_a_peer_that_refuses_the_model_shows_with_its_cause_and_leaves_a_verdict():
+    results = measured({ROLLICK: [300], "A": [100], "B": []})
+    results.refusals["B"] = "no such family"
+    text = report.markdown(results)
+    assert "| 300 | 100 | does not run this model | 3.00x | 80% | 2.0x, 75% | yes |" in text
+    assert "B does not run this model: no such family." in text
+    assert json.loads(report.as_json(results))["refusals"] == {"B": "no such family"}
+
+
+@pytest.mark.parametrize(
+    ("output", "error"),
+    [
+        ("No conversion is registered for the model configuration NewConfig (...)", peers.Refusal),
+        ("MemoryError", process.Failure),
+    ],
+)
+def test_only_an_unknown_family_excuses_a_converter(tmp_path, monkeypatch, output, error):
+    monkeypatch.setattr(cache.Cache, "programs", lambda *_: Path(sys.executable).parent)
+    command = [Path(sys.executable).name, "-c", f"raise SystemExit({output!r})"]
+    model = models.Model(tmp_path, "key", 256, "new")
+    with pytest.raises(error, match=output.removesuffix(" (...)")):
+        peers.convert(cache.Cache(tmp_path), model, "ctranslate2", lambda _: command)
+
+
+@pytest.mark.parametrize(
+    ("config", "environment"),
+    [
+        ({"model_type": "granitemoe", "vocab_size": 256}, "convert"),
+        ({"model_type": "qwen3_5_text", "vocab_size": 256}, "convert-qwen3.5"),
+        ({"model_type": "qwen3_5", "text_config": {"vocab_size": 256}}, "convert-qwen3.5"),
+    ],
+)
+def test_the_family_picks_the_converters(tmp_path, config, environment):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = models.find(str(tmp_path), cache.Cache(tmp_path))
+    assert (model.vocab_size, models.converters(model.family)) == (256, environment)
+    assert (cache.REQUIREMENTS / f"{environment}.txt").exists()

@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from .results import ROLLICK
+from .results import REFUSED, ROLLICK
 
 ACCENT, GREY = "#2563eb", "#b4bcc8"
 STYLE = {
@@ -20,12 +20,13 @@ STYLE = {
 }
 
 
-def draw_panel(axes: Any, workload: str, summary: dict[str, Any]) -> None:
+def draw_panel(axes: Any, workload: str, summary: dict[str, Any], refusals: list[str]) -> None:
     rates = summary["rates"]
     widest = max((rate["high"] for rate in rates.values() if rate), default=1)
     for row, (engine, rate) in enumerate(rates.items()):
         words = [f"{rate['median']:.0f}"] if rate else []
         words += ["failed"] * (engine in summary["failed"])
+        words += [REFUSED] * (engine in refusals)
         if rate:
             axes.barh(row, rate["median"], 0.7, color=ACCENT if engine == ROLLICK else GREY)
             axes.hlines(row, rate["low"], rate["high"], color="black", linewidth=1)
@@ -47,7 +48,8 @@ def main(source: str, destination: str) -> None:
     matplotlib.rcParams.update(STYLE)
     figure = Figure(figsize=(8, 0.4 + 1.9 * rows), layout="constrained")
     for number, (workload, summary) in enumerate(panels.items(), 1):
-        draw_panel(figure.add_subplot(rows, columns, number), workload, summary)
+        axes = figure.add_subplot(rows, columns, number)
+        draw_panel(axes, workload, summary, list(results["refusals"]))
     what = "A smoke test" if results["smoke"] else "Tokens per second (median and range)"
     figure.supxlabel(f"{what}: {Path(results['model']).name} on {results['machine']}", fontsize=9)
     figure.savefig(destination, metadata={"Date": None})

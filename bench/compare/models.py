@@ -13,10 +13,30 @@ from .cache import Cache, once
 from .process import Failure
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANDOM = "random-1.7B"
-# That of SmolLM2-1.7B, with the special tokens of the default model's tokenizer.
-RANDOM_CONFIG = shape("llama", 24, 2048, 8192, 32, 32, 64, 49_152, tied=True)
-RANDOM_CONFIG |= {"bos_token_id": 1, "eos_token_id": 2}
+# Converters insist on a tokenizer, so random models borrow the default model's.
+SPECIAL_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
+RANDOM = {
+    # The shape of SmolLM2-1.7B.
+    "random-1.7B": shape("llama", 24, 2048, 8192, 32, 32, 64, 49_152, tied=True) | SPECIAL_TOKENS,
+    # That of Qwen3.5-0.8B's text model.
+    "random-qwen3.5-0.8B": {
+        **shape("qwen3_5_text", 24, 1024, 3584, 8, 2, 256, 248_320, tied=True),
+        **SPECIAL_TOKENS,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    },
+}
 TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt"]
 
 
@@ -25,6 +45,17 @@ class Model(NamedTuple):
     # Names its conversions, and changes with its files.
     key: str
     vocab_size: int
+    # The `model_type` of its configuration.
+    family: str
+
+
+def is_qwen3_5(family: str) -> bool:
+    return family.startswith("qwen3_5")
+
+
+def converters(family: str) -> str:
+    """The environment that converts such a model."""
+    return "convert-qwen3.5" if is_qwen3_5(family) else "convert"
 
 
 def download(name: str, patterns: list[str]) -> Path:
@@ -36,24 +67,25 @@ def download(name: str, patterns: list[str]) -> Path:
         raise Failure(f"{name} is not a folder, and cannot be downloaded: {cause}") from error
 
 
-def random_model(cache: Cache) -> Path:
-    folder = cache.root / "models" / RANDOM
+def random_model(name: str, cache: Cache) -> Path:
+    folder, config = cache.root / "models" / name, RANDOM[name]
 
     def make() -> None:
         tokenizer = download(DEFAULT, TOKENIZER_FILES)
         shutil.rmtree(folder, ignore_errors=True)
-        python, shapes = cache.programs("convert") / "python", json.dumps({RANDOM: RANDOM_CONFIG})
-        cache.run(f"make-{RANDOM}", [python, "-m", "bundle.weights", "cpu", folder.parent, shapes])
+        python = cache.programs(converters(config["model_type"])) / "python"
+        shapes = json.dumps({name: config})
+        cache.run(f"make-{name}", [python, "-m", "bundle.weights", "cpu", folder.parent, shapes])
         for pattern in TOKENIZER_FILES:
             for file in tokenizer.glob(pattern):
                 shutil.copyfile(file, folder / file.name)
 
-    return once(folder, RANDOM_CONFIG, make)
+    return once(folder, config, make)
 
 
 def find(name: str, cache: Cache) -> Model:
-    if name == RANDOM:
-        folder = random_model(cache)
+    if name in RANDOM:
+        folder = random_model(name, cache)
     elif Path(name).is_dir():
         folder = Path(name).resolve()
         name = folder.name
@@ -61,10 +93,11 @@ def find(name: str, cache: Cache) -> Model:
         folder = download(name, ["*config.json", "*.safetensors*", *TOKENIZER_FILES])
     config = folder / "config.json"
     try:
-        vocab_size = json.loads(config.read_bytes())["vocab_size"]
+        fields = json.loads(config.read_bytes())
+        vocab_size, family = fields.get("text_config", fields)["vocab_size"], fields["model_type"]
     except (OSError, ValueError, KeyError) as error:
-        raise Failure(f"cannot read vocab_size from {config}: {error}") from error
+        raise Failure(f"cannot read vocab_size and model_type from {config}: {error}") from error
     files = [config, *sorted(folder.glob("*.safetensors"))]
     facts = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     digest = hashlib.sha256(str(facts).encode()).hexdigest()
-    return Model(folder, f"{Path(name).name}-{digest[:8]}", vocab_size)
+    return Model(folder, f"{Path(name).name}-{digest[:8]}", vocab_size, family)

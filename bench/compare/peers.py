@@ -1,6 +1,7 @@
 """Installs each peer, and converts the model for it without quantizing."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from . import process
 from .cache import REQUIREMENTS, Cache, once, pinned
-from .models import Model
+from .models import Model, converters, is_qwen3_5
 
 OPENVINO_VERSION = pinned(REQUIREMENTS / "openvino.txt", "openvino-genai")
 LLAMA_CPP_VERSION = pinned(REQUIREMENTS / "llama-cpp.txt", "llama-cpp-python")
@@ -19,6 +20,16 @@ LLAMA_CPP_OPTIONS = [
     *["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"],
     *["-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_EXAMPLES=OFF", "-DLLAMA_BUILD_APP=OFF"],
 ]
+# How each converter says that it does not know a family. Any other error is a failure.
+REFUSALS = {
+    "openvino": r"Trying to export a \S+ model, that is a custom or unsupported architecture",
+    "llama_cpp": r"Model \S+ is not supported",
+    "ctranslate2": r"No conversion is registered for the model configuration \w+",
+}
+
+
+class Refusal(Exception):
+    """A peer does not run the model's family. The message is in the peer's own words."""
 
 
 class Installed(NamedTuple):
@@ -43,7 +54,13 @@ def convert(
     def make() -> None:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        cache.run(f"convert-{peer}", [cache.programs("convert") / program, *arguments])
+        programs, step = cache.programs(converters(model.family)), f"convert-{peer}-{model.key}"
+        try:
+            cache.run(step, [programs / program, *arguments])
+        except process.Failure as failure:
+            if words := re.search(REFUSALS[peer], cache.log(step).read_text(errors="replace")):
+                raise Refusal(words[0]) from failure
+            raise
 
     return once(folder, [PEERS[peer].version, *map(str, arguments)], make)
 
@@ -89,7 +106,9 @@ def llama_cpp(cache: Cache, model: Model) -> Installed:
 
     def to_gguf(folder: Path) -> process.Command:
         script = source / "convert_hf_to_gguf.py"
-        return ["python", script, model.folder, "--outtype", "f16", "--outfile", folder / file]
+        # It would insist on the layer for speculation, which transformers does not save.
+        options = ["--outtype", "f16", *["--no-mtp"] * is_qwen3_5(model.family)]
+        return ["python", script, model.folder, *options, "--outfile", folder / file]
 
     gguf = convert(cache, model, "llama_cpp", to_gguf) / file
     return Installed(Path(sys.executable), gguf, llama_cpp_server(cache, source))

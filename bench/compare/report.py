@@ -4,7 +4,8 @@ import dataclasses
 import json
 from collections.abc import Callable
 
-from .results import REPEAT_WITHIN, ROLLICK, Results, Spread
+from .models import RANDOM
+from .results import REFUSED, REPEAT_WITHIN, ROLLICK, Results, Spread
 from .workloads import TARGETS
 
 NOTABLE_DISTURBANCE = 0.05
@@ -18,6 +19,8 @@ def figure(spread: Spread | None, show: Callable[[float], str]) -> str:
 
 
 def rate_cell(results: Results, engine: str, workload: str) -> str:
+    if engine in results.refusals:
+        return REFUSED
     rate = results.rate(engine, workload)
     text = figure(rate, lambda value: f"{value:.0f}" if value >= 100 else f"{value:.1f}")
     if results.failed(engine, workload):
@@ -53,10 +56,13 @@ def notes(results: Results) -> list[str]:
     lines = [
         f"Figures are medians (and ranges) of {rounds} round{'s' * (rounds != 1)}. A ratio is over"
         " the fastest peer of the same round.",
-        "Every peer ran in the first round. Later rounds repeated a peer on a workload only if it"
-        f" came within {REPEAT_WITHIN} times of the fastest peer there.",
+        "Every peer that runs the model did so in the first round. Later rounds repeated a peer on"
+        f" a workload only if it came within {REPEAT_WITHIN} times of the fastest peer there.",
         "Peers: " + ", ".join(f"{peer} {version}" for peer, version in results.peers.items()) + ".",
     ]
+    lines += [f"{peer} {REFUSED}: {cause}." for peer, cause in results.refusals.items()]
+    if results.model in RANDOM:
+        lines.append("Random weights give nearly flat logits, the worst case for top-p.")
     if results.smoke:
         lines.append("**A smoke test: the peers ran tiny workloads, so their rates mean nothing.**")
     worst = max(results.runs, key=lambda run: run.disturbance, default=None)

@@ -5,6 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 ROLLICK = "Rollick"
+REFUSED = "does not run this model"
 # A peer that is further than this behind the fastest one cannot decide a ratio.
 REPEAT_WITHIN = 1.5
 
@@ -42,6 +43,8 @@ class Results:
     # The version of each.
     peers: dict[str, str]
     smoke: bool = False
+    # The peers that do not run this model, with the cause that each gives.
+    refusals: dict[str, str] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
 
     def of(self, engine: str, workload: str) -> list[Run]:

@@ -1,4 +1,4 @@
-"""DeepSpeed's rollout with continuous batching. It returns no logprobs."""
+"""DeepSpeed's rollout, with continuous batching where the model allows. It returns no logprobs."""
 
 import contextlib
 import itertools
@@ -20,11 +20,17 @@ def generate_alike(model: Any, requests: list[Request]) -> list[list[int]]:
     """The requests differ only in their prompts' ids."""
     prompt, n, new_tokens = requests[0]
     config = HybridEngineRolloutConfig(continuous_cache_capacity=len(prompt) + new_tokens)
-    # This path uses nothing of a training engine but its model, and refuses n > 1.
+    # These paths use nothing of a training engine but its model. Neither shares a prefill.
     rollout = HybridEngineRollout(SimpleNamespace(module=model), TOKENIZER, config)
     prompts = torch.tensor([request.prompt for request in requests]).repeat_interleave(n, dim=0)
-    sampling = SamplingConfig(new_tokens, continuous_batch_size=len(prompts), **SAMPLING)
+    # Continuous batching refuses linear attention, which leaves the path through `generate`.
+    continuous = "linear_attention" not in (getattr(model.config, "layer_types", None) or [])
+    rows = len(prompts) if continuous else None
+    sampling = SamplingConfig(new_tokens, continuous_batch_size=rows, **SAMPLING)
     batch = rollout.generate(RolloutRequest(prompts, torch.ones_like(prompts)), sampling)
+    if not continuous:
+        # No row ends early, and this path's mask would hide a sampled padding token.
+        return [[batch.input_ids.shape[1] - len(prompt)] * n for _ in requests]
     return list(batch.attention_mask[:, len(prompt) :].sum(dim=1).view(-1, n).tolist())
 
 

@@ -30,6 +30,8 @@ def command(setup: Setup, workload: list[Request]) -> list[str]:
         *["--threads", str(setup.threads), "--threads-http", str(slots + 6)],
         *["--parallel", str(slots), "--ctx-size", str(slots * SLOT_TOKENS)],
         *["--flash-attn", "on", "--cache-ram", "0"],
+        # Copies of a recurrent state, which only a later request with the same prefix could use.
+        *["--ctx-checkpoints", "0"],
         # One cache for all slots is faster for many rows, and slower for one.
         "--kv-unified" if rows > 1 else "--no-kv-unified",
     ]

@@ -135,11 +135,14 @@ impl<S: Simd> Product<'_, S> {
         // A few rows take several panels at a time, for enough chains and reads in flight.
         let unaided = Ahead::<0> { streams: [], stride: 0 };
         match (self.rows, panels.len()) {
-            (1, 4) if S::WIDE => self.tile::<W, 1, 4, _>(0, panel, weights, near::<W, 4>(weights)),
-            (1, 4) => self.tile::<W, 1, 4, _>(0, panel, weights, unaided),
-            (1, _) => self.tile::<W, 1, 2, _>(0, panel, weights, unaided),
+            (1, 4) if S::WIDE => {
+                self.tiles::<W, 1, 4, _>(0..1, panel, weights, near::<W, 4>(weights))
+            }
+            (1, 4) => self.tiles::<W, 1, 4, _>(0..1, panel, weights, unaided),
+            (1, _) => self.tiles::<W, 1, 2, _>(0..1, panel, weights, unaided),
             _ if S::WIDE => self.run_tiles::<W, 2>(weights, panel, tiles),
-            (2, _) => self.tile::<W, 2, 2, _>(0, panel, weights, unaided),
+            (2, _) => self.tiles::<W, 2, 2, _>(0..2, panel, weights, unaided),
+            (3, _) => self.tiles::<W, 3, 2, _>(0..3, panel, weights, near::<W, 2>(weights)),
             _ => {
                 for (panel, weights) in panels.zip(weights.chunks(depth)) {
                     self.run_tiles::<W, 1>(weights, panel, tiles.clone());
@@ -157,17 +160,21 @@ impl<S: Simd> Product<'_, S> {
     ) {
         let (next, stride) =
             (weights.as_ptr_range().end.cast::<u8>(), size_of::<W>().div_ceil(tiles.len()));
-        let (panel_bytes, part) =
-            (size_of_val(weights) / P, size_of_val(weights) / P / tiles.len());
-        for (index, tile) in tiles.enumerate() {
-            let streams = from_fn(|p| next.wrapping_add(p * panel_bytes + index * part));
+        // The first tiles take a row more than the rest.
+        let (height, taller) = (self.rows / self.tiles, self.rows % self.tiles);
+        let first_row = |tile: usize| tile * height + tile.min(taller);
+        let middle = taller.clamp(tiles.start, tiles.end);
+        for (run, height) in [(tiles.start..middle, height + 1), (middle..tiles.end, height)] {
+            let fetched = (run.start - tiles.start) * stride * self.matrix.inputs;
+            let streams = from_fn(|p| next.wrapping_add(p * size_of_val(weights) / P + fetched));
             let (rows, ahead) =
-                (share(self.rows, self.tiles, tile), Ahead::<P> { streams, stride });
+                (first_row(run.start)..first_row(run.end), Ahead::<P> { streams, stride });
             macro_rules! one_of {
                 ($($rows:literal)*) => {
-                    match rows.len() {
+                    match height {
+                        _ if rows.is_empty() => {}
                         $($rows if const { $rows <= S::MAX_TILE_ROWS } => {
-                            self.tile::<W, $rows, P, _>(rows.start, panel, weights, ahead)
+                            self.tiles::<W, $rows, P, _>(rows, panel, weights, ahead)
                         })*
                         _ => unreachable!("the rows were split into tiles that fit"),
                     }
@@ -177,25 +184,33 @@ impl<S: Simd> Product<'_, S> {
         }
     }
 
-    /// Does `R` rows of the `P` panels that `weights` starts with.
-    fn tile<W: Packed, const R: usize, const P: usize, const STREAMS: usize>(
+    /// Does `rows`, `R` at a time, of the `P` panels that `weights` starts with.
+    fn tiles<W: Packed, const R: usize, const P: usize, const STREAMS: usize>(
         &self,
-        row: usize,
+        rows: Range<usize>,
         panel: usize,
         weights: &[W],
         ahead: Ahead<STREAMS>,
     ) {
-        let (s, depth, row) = (self.s, self.matrix.inputs, self.first_row + row);
+        let (s, depth) = (self.s, self.matrix.inputs);
         let source = |row: usize| self.sources.map_or(row, |sources| sources[row]);
-        let rows = from_fn(|r| &self.input[source(row + r) * self.input_stride..]);
-        let panels = from_fn(|p| &weights[p * depth..][..depth]);
+        // The loop is inside the kernel, since a call for each tile would drain the pipeline.
         vectorized!(s, {
-            let mut sums = [[s.splat(0.0); P]; R];
-            accumulate(s, &mut sums, rows, panels, ahead);
-            for (r, sums) in sums.into_iter().enumerate() {
-                for (p, sum) in sums.into_iter().enumerate() {
-                    self.finish(row + r, panel + p, sum);
+            let (panels, mut ahead) = (from_fn(|p| &weights[p * depth..][..depth]), ahead);
+            for row in rows.step_by(R).map(|row| self.first_row + row) {
+                let mut inputs = [&[][..]; R];
+                for (r, input) in inputs.iter_mut().enumerate() {
+                    *input = &self.input[source(row + r) * self.input_stride..];
                 }
+                let mut sums = [[s.splat(0.0); P]; R];
+                accumulate(s, &mut sums, inputs, panels, ahead);
+                for (r, sums) in sums.into_iter().enumerate() {
+                    for (p, sum) in sums.into_iter().enumerate() {
+                        self.finish(row + r, panel + p, sum);
+                    }
+                }
+                ahead.streams =
+                    ahead.streams.map(|stream| stream.wrapping_add(depth * ahead.stride));
             }
         });
     }

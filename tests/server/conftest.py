@@ -1,7 +1,10 @@
+import contextlib
+import functools
+
 import pytest
 from chat_models import save_chat, save_scripted
-from checkpoints import save_changed, train
 from harness import serve
+from kinds import RECORD, ROUTED, Kind
 from openai import OpenAI
 
 pytest.register_assert_rewrite("api", "split", "versions", "wiretap")
@@ -26,9 +29,29 @@ def start(folder):
 
 
 @pytest.fixture(scope="session")
-def server(start):
-    with start() as server:
-        yield server
+def kinds(start, start_kv, folder, tmp_path_factory):
+    """Gives the `Kind` of a name."""
+
+    @functools.cache
+    def kinds(name):
+        if name == "dense":
+            return Kind(folder, [], start, start_kv, stack)
+        model = tmp_path_factory.mktemp(name)
+        save_chat(model, **ROUTED[name])
+        return Kind(model, [RECORD], start, start_kv, stack)
+
+    with contextlib.ExitStack() as stack:
+        yield kinds
+
+
+@pytest.fixture
+def kind(request, kinds):
+    return kinds(getattr(request, "param", "dense"))
+
+
+@pytest.fixture(scope="session")
+def server(kinds):
+    return kinds("dense").server
 
 
 @pytest.fixture
@@ -68,31 +91,28 @@ def start_kv(start, folder):
 
 
 @pytest.fixture(scope="session")
-def prefiller(start_kv):
-    with start_kv("--host", "127.0.0.2") as server:
-        yield server
+def prefiller(kinds):
+    return kinds("dense").prefiller
 
 
 @pytest.fixture(scope="session")
-def decoder(start_kv):
-    with start_kv("--host", "127.0.0.3") as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def trained(folder, tmp_path_factory):
-    """A later checkpoint of the model."""
-    return save_changed(folder, tmp_path_factory.mktemp("trained"), train)
-
-
-@pytest.fixture(scope="session")
-def fresh_servers(server, start, trained):
-    """By version, servers that loaded those weights and are never updated."""
-    with start("--weight-version", "new", model=trained) as new:
-        yield {"default": server, "new": new}
+def decoder(kinds):
+    return kinds("dense").decoder
 
 
 @pytest.fixture
-def trainee(start):
-    with start("--enable-rl-control") as server:
+def trained(kind):
+    """A later checkpoint of the model."""
+    return kind.trained
+
+
+@pytest.fixture
+def fresh_servers(kind):
+    """By version, servers that loaded those weights and are never updated."""
+    return {"default": kind.server, "new": kind.trained_server}
+
+
+@pytest.fixture
+def trainee(kind):
+    with kind.start("--enable-rl-control") as server:
         yield server

@@ -59,6 +59,17 @@ def test_real_requests_and_replies_match_it(server, document, path, body):
     check(document, operation["responses"]["200" if status == 200 else "default"], reply)
 
 
+def test_routed_experts_match_it(kinds, document):
+    for route in ROUTES:
+        operation = document["paths"][route]["post"]
+        body = request(route, max_tokens=2, routed_experts_prompt_start=1)
+        check(document, operation["requestBody"], body)
+        check(document, operation["responses"]["200"], kinds("mixture").server.ok(route, body))
+    schemas = document["components"]["schemas"]
+    assert "routed_experts" in schemas["Ending"]["properties"]
+    assert "routed_experts_prompt_start" in schemas["Sampling"]["properties"]
+
+
 def test_a_ticket_matches_it_going_out_and_coming_in(prefiller, decoder, document):
     operation, body = document["paths"][GENERATE]["post"], fresh()
     reply = prefiller.ok(GENERATE, body | {KV: ASK})

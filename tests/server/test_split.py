@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from api import COMPLETIONS, ROUTES, cached_tokens, ids_of
 from harness import GENERATE
+from kinds import every_kind
 from split import ASK, KV, alone, choices, fresh, prefill, pulled, wait_until_free, watch
 from tiny_models import save_tiny
 
@@ -13,6 +14,21 @@ from tiny_models import save_tiny
 LENGTHS = [1, 2, 7, 16, 17, 18, 83]
 CUDA = ["--device", os.environ.get("ROLLICK_TEST_DEVICE", "cuda-emulator")]
 CUDA += ["--kv-cache-tokens", "512", "--max-num-batched-tokens", "128"]
+
+
+@pytest.fixture
+def server(kind):
+    return kind.server
+
+
+@pytest.fixture
+def prefiller(kind):
+    return kind.prefiller
+
+
+@pytest.fixture
+def decoder(kind):
+    return kind.decoder
 
 
 @pytest.fixture(autouse=True)
@@ -54,10 +70,12 @@ def test_the_prefiller_answers_with_its_tokens_and_a_ticket(server, prefiller, d
 
 
 @pytest.mark.parametrize("tokens", LENGTHS)
+@every_kind
 def test_the_bits_are_those_of_one_server(server, prefiller, decoder, tokens):
     body, risen = prefill(prefiller, fresh(tokens, max_tokens=20)), watch(decoder)
-    assert choices(decoder, body) == alone(server, body)
-    assert risen() == pulled(tokens - 1)
+    reply = decoder.ok(GENERATE, body)
+    assert reply["choices"] == alone(server, body)
+    assert (risen(), cached_tokens(reply)) == (pulled(tokens - 1), tokens - 1)
 
 
 @pytest.mark.parametrize("tokens", LENGTHS)
@@ -105,6 +123,7 @@ def test_with_no_sampling_params_both_sides_run_to_the_end_of_the_context(start_
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@every_kind
 def test_every_route_decodes_whole_or_as_a_stream(server, prefiller, decoder, route):
     whole, streamed, risen = fresh(route=route), fresh(route=route), watch(decoder)
     reply = decoder.ok(route, prefill(prefiller, whole, route))
@@ -123,6 +142,7 @@ def test_one_ticket_covers_a_list_of_prompts(server, prefiller, decoder):
     assert risen() == pulled(39 + 16, transfers=2)
 
 
+@every_kind
 def test_three_samples_take_one_prefill_and_one_transfer(server, prefiller, decoder):
     def computed():
         metrics = prefiller.metrics()
@@ -136,6 +156,7 @@ def test_three_samples_take_one_prefill_and_one_transfer(server, prefiller, deco
     assert risen() == pulled(39)
 
 
+@pytest.mark.parametrize("kind", ["dense", "mixture"], indirect=True)
 def test_only_the_blocks_that_the_decoder_lacks_travel(server, prefiller, decoder):
     body = fresh(83)
     decoder.ok(GENERATE, body | {"token_ids": body["token_ids"][:33] + [300]})
@@ -144,15 +165,17 @@ def test_only_the_blocks_that_the_decoder_lacks_travel(server, prefiller, decode
     assert risen() == pulled(82 - 32)
 
 
-def test_a_crowded_decoder_uses_all_that_it_pulls(server, start_kv, prefiller):
+@every_kind
+def test_a_crowded_decoder_uses_all_that_it_pulls(server, kind, prefiller):
     bodies = [prefill(prefiller, fresh(30 + 7 * i % 90, max_tokens=40)) for i in range(32)]
-    with start_kv("--kv-cache-tokens", "512") as decoder, ThreadPoolExecutor(32) as clients:
+    with kind.start_kv("--kv-cache-tokens", "512") as decoder, ThreadPoolExecutor(32) as clients:
         replies = list(clients.map(lambda body: decoder.ok(GENERATE, body), bodies))
         wait_until_free(decoder)
     assert [reply["choices"] for reply in replies] == [alone(server, body) for body in bodies]
     assert list(map(cached_tokens, replies)) == [len(body["token_ids"]) - 1 for body in bodies]
 
 
+@every_kind
 def test_a_prompt_that_is_scored_is_computed_by_the_decoder(server, prefiller, decoder):
     body, risen = fresh(prompt_logprobs=0), watch(decoder)
     scores = decoder.ok(GENERATE, prefill(prefiller, body))["prompt_logprobs"]

@@ -15,6 +15,7 @@ from api import ABORT, ENDLESS, ROUTES, assert_refused, ended, request, wait_for
 from chat_models import save_scripted
 from checkpoints import WEIGHTS, save_changed
 from harness import GENERATE, events, vllm_router, wait_for
+from kinds import every_kind
 from safetensors.torch import load_file, save_file
 from tiny_models import edit_config, save_tiny
 from versions import (
@@ -35,6 +36,7 @@ def fingerprint(server):
     return server.ok("/v1/models")["data"][0]["fingerprint"]
 
 
+@every_kind
 def test_a_cached_prompt_is_computed_again_on_the_new_weights(fresh_servers, trainee, trained):
     old, new = fresh_servers.values()
     assert sample(trainee) == sample(old)
@@ -58,7 +60,8 @@ def test_replies_and_last_chunks_name_the_version_of_the_flag(fresh_servers, rou
     assert server.stream(route, body)[-1]["choices"][0]["weight_versions"] == spans
 
 
-def test_a_bad_update_is_refused_by_name_and_changes_nothing(server, trainee, trained, tmp_path):
+@every_kind
+def test_a_bad_update_is_refused_by_name_and_changes_nothing(kind, trainee, trained, tmp_path):
     changes = {
         "missing": (lambda weights: weights.pop(NORM), NORM),
         "misnamed": (lambda weights: weights.update({"model.nrm": weights.pop(NORM)}), "model.n"),
@@ -86,7 +89,7 @@ def test_a_bad_update_is_refused_by_name_and_changes_nothing(server, trainee, tr
     assert_refused(trainee.call("/update_weights", {}), 400, "weight_dir", "missing")
     foreign = trainee.call("/update_weights", {"update_info": {"names": [NORM]}})
     assert_refused(foreign, 400, "update_info", "weight_dir")
-    assert (trainee.ok("/weight_info"), sample(trainee)) == (before, sample(server))
+    assert (trainee.ok("/weight_info"), sample(trainee)) == (before, sample(kind.server))
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -127,6 +130,7 @@ def send_until_held(server, stack):
             return connection
 
 
+@every_kind
 def test_an_update_waits_for_running_requests_and_outlives_its_client(
     fresh_servers, trainee, trained
 ):
@@ -176,9 +180,8 @@ def test_kept_samples_finish_on_the_new_weights(start, folder, tmp_path):
         ]
 
 
-def test_two_servers_behind_the_router_are_updated_under_load(
-    start, fresh_servers, folder, trained
-):
+@every_kind
+def test_two_servers_behind_the_router_are_updated_under_load(kind, fresh_servers, trained):
     samples, done = [], threading.Event()
 
     def load(client):
@@ -194,8 +197,8 @@ def test_two_servers_behind_the_router_are_updated_under_load(
             wait_for(lambda worker=worker, count=count: ended(worker, "length") > count + 6)
 
     with (
-        start("--enable-rl-control") as first,
-        start("--enable-rl-control") as second,
+        kind.start("--enable-rl-control") as first,
+        kind.start("--enable-rl-control") as second,
         vllm_router("--worker-urls", first.url, second.url) as router,
         ThreadPoolExecutor() as clients,
         # Round robin gives each server one stream, which lives through both updates.
@@ -209,7 +212,7 @@ def test_two_servers_behind_the_router_are_updated_under_load(
                 wait_for_samples(worker, 1, 0)
             loads = [clients.submit(load, client) for client in range(3)]
             try:
-                for checkpoint, version in (trained, "new"), (folder, "default"):
+                for checkpoint, version in (trained, "new"), (kind.folder, "default"):
                     wait_for_more()
                     for worker in workers:
                         worker.ok("/pause?mode=keep", b"")

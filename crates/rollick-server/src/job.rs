@@ -10,7 +10,9 @@ use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 use rollick_core::{Finish, Request, Token};
-use rollick_engine::{EngineError, Event, Pending, RequestOutput, Streaming, WeightSpan};
+use rollick_engine::{
+    EngineError, Event, Pending, RequestOutput, RoutedExperts, Streaming, WeightSpan,
+};
 use serde::Serialize;
 use tokio::task::spawn_blocking;
 
@@ -35,6 +37,8 @@ pub(crate) struct Piece<'a> {
     pub finish: Option<Finish>,
     /// Of the whole choice, with its `finish`.
     pub weight_versions: Vec<WeightSpan>,
+    /// Likewise, if the engine records them.
+    pub routed_experts: Option<RoutedExperts>,
 }
 
 /// How a route writes its replies.
@@ -138,6 +142,7 @@ fn whole<D: Dialect>(
                 finish: Some(completion.finish()),
                 tokens: completion.tokens,
                 weight_versions: completion.weight_versions,
+                routed_experts: completion.routed_experts,
             })?);
         }
     }
@@ -217,6 +222,7 @@ impl<D: Dialect> Chunks<D> {
                 text: delta.text.unwrap_or_default(),
                 finish: delta.finish,
                 weight_versions: delta.weight_versions,
+                routed_experts: delta.routed_experts,
             })?;
             let usage =
                 self.options.continuous().then(|| Usage::new(token_ids.len(), total_tokens));

@@ -273,13 +273,22 @@ impl Dialect for Chat {
     const PARAM_NAMES: &[(&str, &str)] = &[("token_ids", "messages"), ("logprobs", "top_logprobs")];
 
     fn choice(&mut self, piece: Piece) -> Result<ChatChoice, ApiError> {
-        let Piece { index, seed, prompt, prompt_logprobs, tokens, weight_versions, text, finish } =
-            piece;
+        let Piece {
+            index,
+            seed,
+            prompt,
+            prompt_logprobs,
+            tokens,
+            weight_versions,
+            routed_experts,
+            text,
+            finish,
+        } = piece;
         if index == 0 {
             self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;
         }
         let (content, calls, has_called) = self.split(index, text, finish.is_some());
-        let mut ending = Ending::new(finish, seed, weight_versions);
+        let mut ending = Ending::new(finish, seed, weight_versions, routed_experts);
         if has_called && ending.finish_reason == Some("stop") {
             ending.finish_reason = Some("tool_calls");
         }

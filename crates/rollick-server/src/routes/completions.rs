@@ -235,6 +235,7 @@ impl Dialect for Completions {
             prompt_logprobs,
             tokens,
             weight_versions,
+            routed_experts,
             mut text,
             finish,
         } = piece;
@@ -273,7 +274,7 @@ impl Dialect for Completions {
             prompt_logprobs: self
                 .spelling
                 .prompt_logprobs(prompt_logprobs.filter(|_| self.returns_prompt_logprobs))?,
-            ending: Ending::new(finish, seed, weight_versions),
+            ending: Ending::new(finish, seed, weight_versions, routed_experts),
         })
     }
 

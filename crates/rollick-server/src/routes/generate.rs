@@ -124,7 +124,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Tokens>, ApiError> {
         Ok(TokenSampling { sampling: fields.take()?, options: fields.take()? })
     })?;
     let TokenOptions { logprobs, return_sampling_mask, detokenize } = sampling_params.options;
-    let params = sampling_params.sampling.into_params(app)?;
+    let params = sampling_params.sampling.into_params(app, fields)?;
     let params = SamplingParams {
         logprobs: top_count(app, "logprobs", logprobs)?,
         return_sampling_mask: return_sampling_mask
@@ -158,7 +158,16 @@ impl Dialect for Tokens {
     const KV_PATH: &[&str] = &["sampling_params", "extra_args"];
 
     fn choice(&mut self, piece: Piece) -> Result<GenerateChoice, ApiError> {
-        let Piece { index, seed, prompt_logprobs, tokens, weight_versions, finish, .. } = piece;
+        let Piece {
+            index,
+            seed,
+            prompt_logprobs,
+            tokens,
+            weight_versions,
+            routed_experts,
+            finish,
+            ..
+        } = piece;
         if index == 0 {
             self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;
         }
@@ -179,7 +188,7 @@ impl Dialect for Tokens {
                 .logprobs
                 .then(|| TokenLogprobs { content: tokens.iter().map(position).collect() }),
             sampling_mask: self.mask.then(|| tokens.into_iter().map(|token| token.mask).collect()),
-            ending: Ending::new(finish, seed, weight_versions),
+            ending: Ending::new(finish, seed, weight_versions, routed_experts),
         })
     }
 

@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::http::HeaderMap;
 use rollick_core::{Finish, StopReason};
-use rollick_engine::{WeightSpan, random_seed};
+use rollick_engine::{RoutedExperts, WeightSpan, random_seed};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -12,6 +12,7 @@ use crate::app::App;
 use crate::error::ApiError;
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::{KvField, KvTransferParams};
+use crate::wire::routed_experts;
 
 const MAX_REQUEST_ID_BYTES: usize = 1024;
 
@@ -181,6 +182,10 @@ pub(crate) struct Ending {
     /// With this seed and `n` = 1, the same request gives this choice again.
     seed: u64,
     weight_versions: Option<Vec<WeightRange>>,
+    /// With `--enable-return-routed-experts`, a `.npy` file in base64. Its shape is [tokens, layers,
+    /// top_k], for the prompt and the output from `routed_experts_prompt_start` to the last but one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<String>,
 }
 
 /// The half-open range of the choice's tokens that came from one version of the weights.
@@ -192,7 +197,12 @@ struct WeightRange {
 }
 
 impl Ending {
-    pub fn new(finish: Option<Finish>, seed: u64, spans: Vec<WeightSpan>) -> Self {
+    pub fn new(
+        finish: Option<Finish>,
+        seed: u64,
+        spans: Vec<WeightSpan>,
+        experts: Option<RoutedExperts>,
+    ) -> Self {
         let range = |WeightSpan { version, start, end }| WeightRange {
             version: (*version).into(),
             start,
@@ -203,6 +213,7 @@ impl Ending {
             weight_versions: finish.is_some().then(|| spans.into_iter().map(range).collect()),
             stop_reason: finish.and_then(|finish| finish.stop_reason),
             seed,
+            routed_experts: experts.as_ref().map(routed_experts::encode),
         }
     }
 }

@@ -72,7 +72,6 @@ const HARMLESS: &[&str] = &[
     "output_text_buffer_length",
     "prediction",
     "prompt_cache_key",
-    "routed_experts_prompt_start",
     "safety_identifier",
     "service_tier",
     "skip_clone",

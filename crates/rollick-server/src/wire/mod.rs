@@ -8,4 +8,5 @@ pub(crate) mod kv_transfer;
 pub(crate) mod logprobs;
 pub(crate) mod options;
 pub(crate) mod prompts;
+pub(crate) mod routed_experts;
 pub(crate) mod sampling;

@@ -15,6 +15,8 @@ const MAX_COPIED_ENTRIES: usize = 1 << 26;
 const MAX_REPEATED_TOKENS: usize = 1 << 27;
 /// Prompt logprobs in all the choices.
 const MAX_PROMPT_LOGPROBS: usize = 1 << 24;
+/// Ids of the experts of prompt tokens in all the choices.
+const MAX_ROUTED_IDS: usize = 1 << 29;
 /// Top logprobs that a list of prompts may ask for. The engine limits those of each prompt alone.
 const MAX_TOP_LOGPROBS: usize = 1 << 28;
 
@@ -97,6 +99,12 @@ pub(crate) fn check_reply_size(
     )?;
     let entries = params.prompt_logprobs.map_or(0, |top| tokens.saturating_mul(top as usize + 1));
     check("prompt_logprobs", entries, MAX_PROMPT_LOGPROBS, "logprobs over all choices")?;
+    if let Some(routing) = app.engine.info().routing {
+        let start = params.routed_experts_prompt_start as usize;
+        let rows: usize = prompts.iter().map(|ids| ids.len().saturating_sub(start)).sum();
+        let ids = rows.saturating_mul(n).saturating_mul(routing.layers * routing.top_k);
+        check("n", ids, MAX_ROUTED_IDS, "routed experts of prompt tokens")?;
+    }
     let context = app.engine.info().limits.max_model_len;
     let longest = params.max_tokens.map_or(context, |most| context.min(most as usize));
     let top = (prompts.len() * n)

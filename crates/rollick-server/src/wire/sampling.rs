@@ -42,18 +42,20 @@ pub(crate) struct Sampling {
     logprobs_mode: Option<LogprobsMode>,
     skip_special_tokens: Option<bool>,
     include_stop_str_in_output: Option<bool>,
+    /// Leaves this many prompt tokens out of `routed_experts`. At most the prompt's length.
+    routed_experts_prompt_start: Option<u32>,
 }
 
 impl Sampling {
     /// The fields of an OpenAI route, which clamps each bias to 100 as vLLM does.
     pub fn take_openai(app: &App, fields: &mut Fields) -> Result<SamplingParams, ApiError> {
-        let mut params = fields.take::<Self>()?.into_params(app)?;
+        let mut params = fields.take::<Self>()?.into_params(app, fields)?;
         params.logit_bias.values_mut().for_each(|bias| *bias = bias.clamp(-100.0, 100.0));
         fields.nested("vllm_xargs", |_| Ok(()))?;
         Ok(params)
     }
 
-    pub fn into_params(self, app: &App) -> Result<SamplingParams, ApiError> {
+    pub fn into_params(self, app: &App, fields: &mut Fields) -> Result<SamplingParams, ApiError> {
         let Self {
             n,
             seed,
@@ -75,7 +77,14 @@ impl Sampling {
             logprobs_mode,
             skip_special_tokens,
             include_stop_str_in_output,
+            routed_experts_prompt_start,
         } = self;
+        let mut routed_experts_prompt_start = routed_experts_prompt_start.unwrap_or(0);
+        if routed_experts_prompt_start > 0 && app.engine.info().routing.is_none() {
+            // Some clients send it with every later turn, so a refusal would shut them out.
+            fields.ignore("routed_experts_prompt_start".into());
+            routed_experts_prompt_start = 0;
+        }
         let default = SamplingParams::default();
         Ok(SamplingParams {
             n: n.unwrap_or(default.n),
@@ -103,6 +112,7 @@ impl Sampling {
             skip_special_tokens: skip_special_tokens.unwrap_or(default.skip_special_tokens),
             include_stop_str_in_output: include_stop_str_in_output
                 .unwrap_or(default.include_stop_str_in_output),
+            routed_experts_prompt_start,
             ..default
         })
     }

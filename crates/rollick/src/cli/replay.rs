@@ -1,5 +1,6 @@
 //! `rollick replay`: samples each line of a rollout file again, and says where and why it differs.
 
+use std::iter;
 use std::path::PathBuf;
 
 use crate::{EngineConfig, EngineError, EngineInfo, Request, SamplingParams};
@@ -8,7 +9,7 @@ use serde::Serialize;
 
 use crate::cli::console::{self, MAX_REPORTS, Progress, count};
 use crate::cli::lines::{Line, Lines};
-use crate::cli::rollout::{MAX_LINE_BYTES, Rollout, Sample};
+use crate::cli::rollout::{MAX_LINE_BYTES, Origin, Rollout, Sample};
 use crate::cli::window::{self, Outcome};
 
 const EXAMPLES: &str = "\
@@ -45,24 +46,34 @@ pub fn run(args: Args) -> Result<u8> {
     jobs.next_if(Result::is_err).transpose()?;
     ensure!(jobs.peek().is_some(), "{name} has no rollouts, so there is nothing to compare");
 
-    let engine = window::load(&args.model, args.engine)?;
-    let mut progress = Progress::spinner("lines replayed");
+    let has_experts = |job: &Result<((u64, Rollout, usize), Request)>| {
+        job.as_ref().is_ok_and(|((_, line, _), _)| line.origin.params.enable_return_routed_experts)
+    };
     let (mut replayed, mut tokens, mut differing) = (0, 0, 0);
-    for job in window::in_order(&engine, jobs, |&(.., bytes)| bytes) {
-        let ((number, stored, _), outcome) = job?;
-        replayed += 1;
-        tokens += stored.sample.token_ids.len() as u64;
-        progress.advance();
-        if let Some((kind, what)) = compare(&stored, outcome).with_context(|| place(number))? {
-            let cause = likely_cause(kind, &stored, engine.info());
-            progress.print(format_args!("line {number}: {what}. Likely cause: {cause}."))?;
-            differing += 1;
-            if differing == MAX_REPORTS {
-                break;
+    // The lines may be a stream, so the engine starts again at the first that has routed experts.
+    while differing < MAX_REPORTS
+        && let Some(first) = jobs.peek()
+    {
+        let records = args.engine.enable_return_routed_experts || has_experts(first);
+        let config = EngineConfig { enable_return_routed_experts: records, ..args.engine.clone() };
+        let engine = window::load(&args.model, config)?;
+        let served = iter::from_fn(|| jobs.next_if(|job| records || !has_experts(job)));
+        let mut progress = Progress::spinner("lines replayed");
+        for job in window::in_order(&engine, served, |&(.., bytes)| bytes) {
+            let ((number, stored, _), outcome) = job?;
+            replayed += 1;
+            tokens += stored.sample.token_ids.len() as u64;
+            progress.advance();
+            if let Some((kind, what)) = compare(&stored, outcome).with_context(|| place(number))? {
+                let cause = likely_cause(kind, &stored, engine.info());
+                progress.print(format_args!("line {number}: {what}. Likely cause: {cause}."))?;
+                differing += 1;
+                if differing == MAX_REPORTS {
+                    break;
+                }
             }
         }
     }
-    drop(progress);
 
     let replayed = count(replayed, "line");
     console::print(match differing {
@@ -91,7 +102,7 @@ fn request(Rollout { origin, sample }: &Rollout) -> Request {
 enum Kind {
     /// The engine would not sample the line.
     Refusal,
-    /// An id, a logprob or a mask.
+    /// An id, a logprob, a mask or a routed expert.
     Value,
     /// The tokens agree as far as both go.
     Ending,
@@ -107,10 +118,10 @@ fn compare(stored: &Rollout, outcome: Outcome) -> Result<Option<(Kind, String)>>
         Err(error) => return Err(error.into()),
     };
     let replayed = Sample::new(&output, &output.completions[0], &stored.origin.params)?;
-    Ok(first_difference(&stored.sample, &replayed))
+    Ok(first_difference(&stored.origin, &stored.sample, &replayed))
 }
 
-fn first_difference(old: &Sample, new: &Sample) -> Option<(Kind, String)> {
+fn first_difference(origin: &Origin, old: &Sample, new: &Sample) -> Option<(Kind, String)> {
     // Compares a field, or its entry for one token. Floats are finite, so `==` compares their bits,
     // except for the sign of zero, which some JSON tools drop.
     macro_rules! differs {
@@ -151,13 +162,32 @@ fn first_difference(old: &Sample, new: &Sample) -> Option<(Kind, String)> {
     if let Some(what) = differs!(finish_reason).or_else(|| differs!(stop_reason)) {
         return Some((Kind::Ending, format!("token {}: {what}", shared.saturating_sub(1))));
     }
+    if let Some(what) = routing_difference(origin, old, new) {
+        return Some((Kind::Value, what));
+    }
     // Only entries beyond the last token are left to differ.
     let surplus = differs!(logprobs)
         .or_else(|| differs!(top_logprobs))
         .or_else(|| differs!(sampling_mask))
         .or_else(|| differs!(prompt_logprobs))
-        .or_else(|| differs!(prompt_top_logprobs));
+        .or_else(|| differs!(prompt_top_logprobs))
+        .or_else(|| differs!(routed_experts));
     surplus.map(|what| (Kind::Value, what)).or_else(|| Some((Kind::Text, differs!(text)?)))
+}
+
+/// The first token and layer whose experts differ, of the rows that both have.
+fn routing_difference(origin: &Origin, old: &Sample, new: &Sample) -> Option<String> {
+    (0..new.routed_experts.as_ref().map_or(0, Vec::len)).find_map(|row| {
+        let (old, new) = (entry(&old.routed_experts, row)?, entry(&new.routed_experts, row)?);
+        let (layer, what) = (0..old.len().max(new.len())).find_map(|layer| {
+            Some((layer, differs("routed_experts", &old.get(layer), &new.get(layer))?))
+        })?;
+        let at = origin.params.routed_experts_prompt_start as usize + row;
+        Some(match at.checked_sub(origin.prompt_token_ids.len()) {
+            Some(at) => format!("token {at}, layer {layer}: {what}"),
+            None => format!("prompt token {at}, layer {layer}: {what}"),
+        })
+    })
 }
 
 fn entry<T>(list: &Option<Vec<T>>, at: usize) -> Option<&T> {

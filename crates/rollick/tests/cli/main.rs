@@ -12,4 +12,5 @@ mod prompt_files;
 mod replay;
 mod resume;
 mod rollouts;
+mod routed_experts;
 mod workspace;

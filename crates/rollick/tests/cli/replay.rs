@@ -8,13 +8,13 @@ const EVERYTHING: &str = "-n 2 --seed 18446744073709551615 --max-tokens 8 --min-
     --temperature 0.7 --top-p 0.9 --repetition-penalty 1.1 --logit-bias 7=0.1 --stop é \
     --logprobs 2 --prompt-logprobs 1 --logprobs-mode processed --return-sampling-mask";
 
-fn replay(workspace: &Workspace, file: &str, flags: &str) -> Ran {
+pub fn replay(workspace: &Workspace, file: &str, flags: &str) -> Ran {
     workspace.write("rollouts.jsonl", file);
     workspace.run(&format!("replay model rollouts.jsonl {flags}"))
 }
 
 #[track_caller]
-fn assert_differs(ran: &Ran, place: &str, cause: &str) {
+pub fn assert_differs(ran: &Ran, place: &str, cause: &str) {
     assert_eq!(ran.status, Some(1), "{ran:?}");
     let first = ran.stdout.lines().next().unwrap();
     assert!(
@@ -46,26 +46,29 @@ fn through_a_json_tool(line: &Value) -> String {
 
 #[test]
 fn a_file_matches_under_other_engine_flags() {
-    let workspace = Workspace::new();
-    let file = workspace.generate(EVERYTHING);
-    for flags in ["", "--max-num-seqs 1 --max-num-batched-tokens 3 --device cpu:portable"] {
-        let ran = replay(&workspace, &file, flags).succeeds();
-        assert_eq!(ran.stdout, "ok: the same bits in 6 lines (48 tokens)\n");
+    for workspace in Workspace::of_each_kind() {
+        let file = workspace.generate(EVERYTHING);
+        for flags in ["", "--max-num-seqs 1 --max-num-batched-tokens 3 --device cpu:portable"] {
+            let ran = replay(&workspace, &file, flags).succeeds();
+            assert_eq!(ran.stdout, "ok: the same bits in 6 lines (48 tokens)\n");
+        }
     }
 }
 
 #[test]
 fn lines_match_after_being_mixed_annotated_and_written_again() {
-    let workspace = Workspace::new();
-    let scored_only = "--max-tokens 0 --prompt-logprobs 0";
-    let stopped = "--allowed-token-ids 97,98,257 --stop ab -n 4";
-    let file = [EVERYTHING, scored_only, stopped].map(|flags| workspace.generate(flags)).concat();
-    let rewrite = |mut line: Value| {
-        line["reward"] = 0.5.into();
-        through_a_json_tool(&line) + "\r\n"
-    };
-    let file: String = parse(&file).into_iter().rev().step_by(2).map(rewrite).collect();
-    assert!(replay(&workspace, &file, "").succeeds().stdout.contains(" 11 lines "));
+    for workspace in Workspace::of_each_kind() {
+        let scored_only = "--max-tokens 0 --prompt-logprobs 0";
+        let stopped = "--allowed-token-ids 97,98,257 --stop ab -n 4";
+        let file =
+            [EVERYTHING, scored_only, stopped].map(|flags| workspace.generate(flags)).concat();
+        let rewrite = |mut line: Value| {
+            line["reward"] = 0.5.into();
+            through_a_json_tool(&line) + "\r\n"
+        };
+        let file: String = parse(&file).into_iter().rev().step_by(2).map(rewrite).collect();
+        assert!(replay(&workspace, &file, "").succeeds().stdout.contains(" 11 lines "));
+    }
 }
 
 #[test]

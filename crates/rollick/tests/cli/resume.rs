@@ -23,7 +23,7 @@ fn end_of(file: &str, lines: usize) -> usize {
 }
 
 #[track_caller]
-fn assert_refused(workspace: &Workspace, file: &str, flags: &str, words: &str) {
+pub fn assert_refused(workspace: &Workspace, file: &str, flags: &str, words: &str) {
     workspace.write("out.jsonl", file);
     resume(workspace, flags).fails(words);
     assert_eq!(workspace.read("out.jsonl"), file);

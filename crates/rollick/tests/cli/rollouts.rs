@@ -13,28 +13,31 @@ fn floats(list: &Value) -> Vec<f32> {
 
 #[test]
 fn each_line_is_the_library_s_sample_for_its_derived_seed_in_input_order() {
-    let workspace = Workspace::new();
-    let engine = workspace.engine();
-    let lines = parse(&workspace.generate("-n 2 --seed 5"));
-    let prompts = [tokens("[user]café ☕[bot]"), tokens("[system]s[user]u[bot]"), vec![5, 6, 7]];
-    assert_eq!(column(&lines, "record"), json!([0, 0, 1, 1, 2, 2]));
-    assert_eq!(column(&lines, "sample"), json!([0, 1, 0, 1, 0, 1]));
-    for (line, index) in lines.iter().zip(0..) {
-        let (prompt, seed) = (&prompts[index as usize / 2], derive_seed(5, index / 2) + index % 2);
-        let params = SamplingParams { seed: Some(seed), ..Default::default() };
-        let (completion, text) = sample(&engine, prompt.clone(), params);
-        assert_eq!(line["seed"], seed);
-        assert_eq!(line["prompt_token_ids"], json!(prompt));
-        assert_eq!(line["token_ids"], json!(completion.token_ids()));
-        assert_eq!(floats(&line["logprobs"]), completion.logprobs());
-        assert_eq!(line["text"], text);
-        assert_eq!(line["finish_reason"], json!(completion.finish_reason));
-        assert_eq!(line["metadata"], json!({"id": index / 2}));
-        assert_eq!(line["token_limit"], CONTEXT - prompt.len());
-        assert_eq!(line["eos_token_ids"], json!([EOS]));
-        assert_eq!(line["model"], "model");
-        assert_eq!(line["fingerprint"], engine.info().initial_fingerprint);
-        assert_eq!(line["numerics"], engine.info().numerics);
+    for workspace in Workspace::of_each_kind() {
+        let engine = workspace.engine();
+        let lines = parse(&workspace.generate("-n 2 --seed 5"));
+        let prompts =
+            [tokens("[user]café ☕[bot]"), tokens("[system]s[user]u[bot]"), vec![5, 6, 7]];
+        assert_eq!(column(&lines, "record"), json!([0, 0, 1, 1, 2, 2]));
+        assert_eq!(column(&lines, "sample"), json!([0, 1, 0, 1, 0, 1]));
+        for (line, index) in lines.iter().zip(0..) {
+            let (prompt, seed) =
+                (&prompts[index as usize / 2], derive_seed(5, index / 2) + index % 2);
+            let params = SamplingParams { seed: Some(seed), ..Default::default() };
+            let (completion, text) = sample(&engine, prompt.clone(), params);
+            assert_eq!(line["seed"], seed);
+            assert_eq!(line["prompt_token_ids"], json!(prompt));
+            assert_eq!(line["token_ids"], json!(completion.token_ids()));
+            assert_eq!(floats(&line["logprobs"]), completion.logprobs());
+            assert_eq!(line["text"], text);
+            assert_eq!(line["finish_reason"], json!(completion.finish_reason));
+            assert_eq!(line["metadata"], json!({"id": index / 2}));
+            assert_eq!(line["token_limit"], CONTEXT - prompt.len());
+            assert_eq!(line["eos_token_ids"], json!([EOS]));
+            assert_eq!(line["model"], "model");
+            assert_eq!(line["fingerprint"], engine.info().initial_fingerprint);
+            assert_eq!(line["numerics"], engine.info().numerics);
+        }
     }
 }
 
@@ -133,10 +136,15 @@ fn shards_together_are_the_whole_run() {
 
 #[test]
 fn engine_flags_change_no_byte_even_when_a_group_outgrows_the_window() {
-    let workspace = Workspace::new();
-    let flags = "-n 19 --seed 3 --max-tokens 5 --prompt-logprobs 0";
-    let engine = "--max-num-seqs 2 --max-num-batched-tokens 7 --kv-cache-tokens 64 --threads 2";
-    assert_eq!(workspace.generate(&format!("{flags} {engine}")), workspace.generate(flags));
+    for workspace in Workspace::of_each_kind() {
+        let flags = "-n 19 --seed 3 --max-tokens 5 --prompt-logprobs 0";
+        // A sample of a hybrid needs room for its states too.
+        let cache = 64 + 4 * workspace.engine().info().state_cache_tokens;
+        let engine = format!(
+            "--max-num-seqs 2 --max-num-batched-tokens 7 --kv-cache-tokens {cache} --threads 2"
+        );
+        assert_eq!(workspace.generate(&format!("{flags} {engine}")), workspace.generate(flags));
+    }
 }
 
 #[test]

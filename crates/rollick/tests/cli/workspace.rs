@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 
 use rollick::{Completion, Engine, EngineConfig, Request, SamplingParams};
-use rollick_model::testing::TinyModel;
+use rollick_model::testing::{TinyModel, hybrid, mixture};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -32,19 +32,33 @@ pub struct Workspace(TempDir);
 impl Workspace {
     /// With `model/`, and [`PROMPTS`] in `in.jsonl`.
     pub fn new() -> Self {
+        Self::with_model(json!({}))
+    }
+
+    /// One with a dense model, one with a mixture of experts, and one with a hybrid.
+    pub fn of_each_kind() -> [Self; 3] {
+        [json!({}), mixture(), hybrid()].map(Self::with_model)
+    }
+
+    pub fn with_model(overrides: Value) -> Self {
         let workspace = Self(tempfile::tempdir().unwrap());
-        workspace.add_model("model", 1);
+        workspace.save_model("model", 1, overrides);
         workspace.write("in.jsonl", PROMPTS);
         workspace
     }
 
     pub fn add_model(&self, name: &str, seed: u64) -> TinyModel {
+        self.save_model(name, seed, json!({}))
+    }
+
+    fn save_model(&self, name: &str, seed: u64, mut overrides: Value) -> TinyModel {
         fs::create_dir_all(self.path(name)).unwrap();
         let config = json!({"bos_token": "<s>", "eos_token": "</s>"});
         self.write(&format!("{name}/tokenizer_config.json"), config.to_string());
         self.write(&format!("{name}/chat_template.jinja"), TEMPLATE);
-        let config = json!({"eos_token_id": EOS, "max_position_embeddings": CONTEXT});
-        TinyModel::with_tokenizer(&self.path(name), seed, config)
+        overrides["eos_token_id"] = EOS.into();
+        overrides["max_position_embeddings"] = CONTEXT.into();
+        TinyModel::with_tokenizer(&self.path(name), seed, overrides)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

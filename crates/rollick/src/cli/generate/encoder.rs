@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::row::Content;
+use super::sampling::as_flag;
 use crate::cli::lines::json_problem;
 use crate::cli::rollout::Params;
 
@@ -98,6 +99,9 @@ pub fn token_limit(engine: &Engine, params: &Params, token_ids: &[u32]) -> Resul
     match Request::new(token_ids.into(), params.with_seed(0)).validate(&engine.info().limits, 0) {
         Ok(request) => Ok(request.selection.max_tokens),
         Err(error) if error.param == "token_ids" => Err(format!("the prompt {}", error.problem)),
+        Err(error) if error.param == "routed_experts_prompt_start" => {
+            Err(as_flag(error).to_string())
+        }
         Err(error) => Err(error.to_string()),
     }
 }

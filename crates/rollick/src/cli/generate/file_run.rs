@@ -31,7 +31,7 @@ pub type Group = (Rc<Prompt>, Range<u32>);
 
 pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     // What can fail without the model fails before the wait for it.
-    let params = args.sampling.params()?;
+    let params = args.sampling.params(&args.engine)?;
     let lines = Lines::open(input, row::MAX_LINE_BYTES)?;
     let existing = Output::existing(path, args.resume)?;
     let earlier = existing.as_ref().map(resume::earlier_run).transpose()?.unwrap_or_default();

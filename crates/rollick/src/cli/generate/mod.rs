@@ -76,14 +76,14 @@ pub fn run(args: Args) -> Result<u8> {
 }
 
 fn print_samples(args: &Args, prompt: &str) -> Result<()> {
-    if let Some(flag) = args.sampling.file_only_flag() {
+    if let Some(flag) = args.sampling.file_only_flag(&args.engine) {
         bail!("--prompt prints only text, so {flag} needs --input and --output");
     }
     ensure!(
         args.sampling.max_tokens != Some(0),
         "--max-tokens must be at least 1, unless a file run scores prompts with --prompt-logprobs"
     );
-    let params = args.sampling.params()?;
+    let params = args.sampling.params(&args.engine)?;
     let engine = crate::load(&args.model, &args.engine)?;
     sampling::check(&params, &engine)?;
     let mut encoder = Encoder::new(&engine, &args.template);

@@ -132,10 +132,14 @@ fn changed_flags(old: &Params, new: &Params) -> Result<String> {
     let fields = |params| -> Result<Map<String, Value>> {
         Ok(serde_json::from_str(&serde_json::to_string(params)?)?)
     };
-    let show = |value: &Value| if value.is_null() { "unset".into() } else { value.to_string() };
+    let show = |fields: &Map<_, _>, name: &str| match fields.get(name) {
+        None | Some(Value::Null) => "unset".into(),
+        Some(value) => value.to_string(),
+    };
     let (old, new) = (fields(old)?, fields(new)?);
-    let changes = (old.iter().zip(new.values()).filter(|((_, was), now)| was != now)).map(
-        |((name, was), now)| format!("{} was {} and is now {}", flag(name), show(was), show(now)),
-    );
+    let names = old.keys().chain(new.keys().filter(|&name| !old.contains_key(name)));
+    let changes = names.filter(|&name| old.get(name) != new.get(name)).map(|name| {
+        format!("{} was {} and is now {}", flag(name), show(&old, name), show(&new, name))
+    });
     Ok(changes.collect::<Vec<_>>().join(", "))
 }

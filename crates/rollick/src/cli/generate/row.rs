@@ -31,6 +31,7 @@ const SETTINGS: &[&str] = &[
     "n",
     "presence_penalty",
     "repetition_penalty",
+    "routed_experts_prompt_start",
     "sampling_params",
     "seed",
     "stop",

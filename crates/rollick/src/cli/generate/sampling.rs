@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Engine, Limits, Request, RequestError, SamplingParams};
+use crate::{Engine, EngineConfig, Limits, Request, RequestError, SamplingParams};
 use anyhow::{Result, anyhow, ensure};
 
 use crate::cli::rollout::{LogprobsMode, Params};
@@ -72,13 +72,20 @@ pub struct SamplingFlags {
     /// Write the ids that each token was drawn among
     #[arg(long, help_heading = IN_A_FILE)]
     return_sampling_mask: bool,
+    /// With --enable-return-routed-experts, leave out those of each prompt's first N tokens
+    #[arg(long, value_name = "N", help_heading = IN_A_FILE)]
+    routed_experts_prompt_start: Option<u32>,
 }
 
-const IN_A_FILE: &str = "Logprobs in the rollout file";
+const IN_A_FILE: &str = "More in the rollout file";
 
 impl SamplingFlags {
     /// Checked as far as is possible without a model, which may take minutes to come.
-    pub fn params(&self) -> Result<Params> {
+    pub fn params(&self, engine: &EngineConfig) -> Result<Params> {
+        ensure!(
+            engine.enable_return_routed_experts || self.routed_experts_prompt_start.is_none(),
+            "--routed-experts-prompt-start needs --enable-return-routed-experts"
+        );
         let mut logit_bias = BTreeMap::new();
         for &(id, bias) in &self.logit_bias {
             ensure!(logit_bias.insert(id, bias).is_none(), "--logit-bias has id {id} twice");
@@ -103,6 +110,8 @@ impl SamplingFlags {
             prompt_logprobs: self.prompt_logprobs,
             logprobs_mode: self.logprobs_mode.unwrap_or(LogprobsMode::Raw),
             return_sampling_mask: self.return_sampling_mask,
+            enable_return_routed_experts: engine.enable_return_routed_experts,
+            routed_experts_prompt_start: self.routed_experts_prompt_start.unwrap_or(0),
         };
         let any_model =
             Limits { vocab_size: usize::MAX, max_model_len: usize::MAX, eos_token_ids: Vec::new() };
@@ -114,12 +123,14 @@ impl SamplingFlags {
     }
 
     /// A flag that was given and changes only what a rollout file holds.
-    pub fn file_only_flag(&self) -> Option<&'static str> {
+    pub fn file_only_flag(&self, engine: &EngineConfig) -> Option<&'static str> {
         let flags = [
             ("--logprobs", self.logprobs.is_some()),
             ("--prompt-logprobs", self.prompt_logprobs.is_some()),
             ("--logprobs-mode", self.logprobs_mode.is_some()),
             ("--return-sampling-mask", self.return_sampling_mask),
+            ("--enable-return-routed-experts", engine.enable_return_routed_experts),
+            ("--routed-experts-prompt-start", self.routed_experts_prompt_start.is_some()),
         ];
         flags.into_iter().find_map(|(flag, given)| given.then_some(flag))
     }
@@ -127,7 +138,9 @@ impl SamplingFlags {
 
 /// Checks the flags against the model once, so that no row is blamed for them.
 pub fn check(params: &Params, engine: &Engine) -> Result<()> {
-    match engine.check(Request::new(vec![0], params.with_seed(0))) {
+    // That offset depends on each row's length.
+    let params = SamplingParams { routed_experts_prompt_start: 0, ..params.with_seed(0) };
+    match engine.check(Request::new(vec![0], params)) {
         Err(error) if error.param != "token_ids" => Err(as_flag(error)),
         _ => Ok(()),
     }
@@ -144,7 +157,7 @@ pub fn flag(param: &str) -> String {
     if param == "n" { "-n".into() } else { format!("--{}", param.replace('_', "-")) }
 }
 
-fn as_flag(error: RequestError) -> anyhow::Error {
+pub fn as_flag(error: RequestError) -> anyhow::Error {
     anyhow!("{} {}", flag(error.param), error.problem)
 }
 

@@ -1,4 +1,5 @@
-//! The sampling parameters of a line. Each is always written, so no default can drift.
+//! The sampling parameters of a line. Those of the first release are always written, so no default
+//! can drift. Later ones are written only when used, so other runs keep their bytes.
 
 use std::collections::BTreeMap;
 
@@ -28,6 +29,14 @@ pub struct Params {
     pub prompt_logprobs: Option<u32>,
     pub logprobs_mode: LogprobsMode,
     pub return_sampling_mask: bool,
+    #[serde(default, skip_serializing_if = "is_unused")]
+    pub enable_return_routed_experts: bool,
+    #[serde(default, skip_serializing_if = "is_unused")]
+    pub routed_experts_prompt_start: u32,
+}
+
+fn is_unused<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -69,7 +78,7 @@ impl Params {
             return_sampling_mask: self.return_sampling_mask,
             skip_special_tokens: true,
             include_stop_str_in_output: false,
-            routed_experts_prompt_start: 0,
+            routed_experts_prompt_start: self.routed_experts_prompt_start,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use crate::{Completion, RequestOutput, Token};
+use crate::{Completion, RequestOutput, RoutedExperts, Token};
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,9 @@ pub struct Sample {
     pub prompt_logprobs: Option<Vec<Option<f32>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_top_logprobs: Option<Vec<Vec<Logprob>>>,
+    /// By token, layer and rank, from the prompt's token `routed_experts_prompt_start` on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub routed_experts: Option<Vec<Vec<Vec<u16>>>>,
     /// `None` if the model has no tokenizer.
     pub text: Option<String>,
     pub finish_reason: FinishReason,
@@ -62,6 +65,8 @@ impl Sample {
                 .map(|_| iter::once(None).chain(prompt().map(|t| Some(t.logprob))).collect()),
             prompt_top_logprobs: lists_some(params.prompt_logprobs)
                 .then(|| iter::once(Vec::new()).chain(prompt().map(top)).collect()),
+            routed_experts: (params.enable_return_routed_experts)
+                .then(|| completion.routed_experts.iter().flat_map(rows).collect()),
             text: output.text(completion)?,
             finish_reason: match completion.finish_reason {
                 crate::FinishReason::Stop => FinishReason::Stop,
@@ -74,6 +79,11 @@ impl Sample {
             }),
         })
     }
+}
+
+fn rows(experts: &RoutedExperts) -> impl Iterator<Item = Vec<Vec<u16>>> {
+    let [_, layers, top_k] = experts.shape();
+    experts.ids.chunks(layers * top_k).map(move |row| row.chunks(top_k).map(Vec::from).collect())
 }
 
 fn top(token: &Token) -> Vec<Logprob> {

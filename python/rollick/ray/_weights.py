@@ -13,8 +13,6 @@ from .._tensors import convert_each, exportable
 # Names, and references to `Stored`.
 Refs: TypeAlias = dict[str, Any]
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
 # DLPack's type codes, and where the two kinds of capsule keep one.
 _UINT, _BFLOAT = 1, 4
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
@@ -75,17 +73,13 @@ def load(refs: Refs) -> dict[str, Any]:
 
 
 def with_update(history: list[Refs], update: Refs) -> list[Refs]:
-    """The updates that a new engine must replay, without the tensors that later ones replace."""
-    # A tied head is valid only with the embedding that it equals, so that one stays beside it.
-    embeddings = [old[_EMBEDDING] for old in history if _EMBEDDING in old]
-    if _HEAD in update and embeddings:
-        update = {_EMBEDDING: embeddings[-1]} | update
+    """The updates that a new engine must replay, without the tensors that later ones replace.
 
-    def still_needed(old: Refs) -> Refs:
-        spared = _EMBEDDING if _HEAD in old and _HEAD not in update else None
-        return {name: ref for name, ref in old.items() if name == spared or name not in update}
-
-    return [*filter(None, map(still_needed, history)), update]
+    They stay apart and in order, since two names may mean the same weights: a tied head and its
+    embedding, or fused experts and one of them.
+    """
+    kept = ({name: ref for name, ref in old.items() if name not in update} for old in history)
+    return [*filter(None, kept), update]
 
 
 def _as_array(tensor: Any) -> Stored:

@@ -12,6 +12,8 @@ from typing import Any
 
 # Where DDP and DeepSpeed, torch.compile, and activation checkpointing keep what they wrap.
 _WRAPPED = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+# PEFT's LoRA layers. The last adapts a bare parameter, such as a router or fused experts.
+_MERGEABLE = ("Linear", "Embedding", "ParamWrapper")
 
 Named = Iterator[tuple[str, Any]]
 
@@ -49,6 +51,8 @@ def save_configs(model: Any, tokenizer: Any, folder: str) -> None:
     config = copy.deepcopy(model.config)
     # A new adapter on either matrix leaves the two equal, but only until the first step.
     config.tie_word_embeddings = _is_tied(model)
+    if text_config := getattr(config, "text_config", None):
+        text_config.tie_word_embeddings = config.tie_word_embeddings
     # Not `save_pretrained`, which refuses sampling settings that the engine does not even read.
     config.to_json_file(f"{folder}/config.json", use_diff=False)
     if generation := getattr(model, "generation_config", None):
@@ -105,7 +109,7 @@ def _walk(module: Any, path: str) -> Named:
     module = unwrap(module)
     if _is(module, "peft.utils", "ModulesToSaveWrapper"):
         yield from _walk(_saved_module(module), path)
-    elif _is(module, "peft.tuners.lora", "Linear") or _is(module, "peft.tuners.lora", "Embedding"):
+    elif any(_is(module, "peft.tuners.lora.layer", kind) for kind in _MERGEABLE):
         yield from _merged(module, path)
     elif _is(module, "peft.tuners.tuners_utils", "BaseTunerLayer") or _is(
         module, "peft.utils.other", "AuxiliaryTrainingWrapper"
@@ -157,12 +161,20 @@ def _merged(layer: Any, path: str) -> Named:
             raise ValueError(f"{path}: cannot merge adapter {adapter!r}: {type(variant).__name__}")
         a, b = _whole(a).float(), _whole(b).float()
         with torch.autocast(a.device.type, enabled=False):
-            delta = b.to(a.device) @ a
-        add("weight", delta if adapter in layer.lora_A else delta.T, adapter)
+            delta = _product(b.to(a.device), a, getattr(layer, "num_experts", 1))
+        kind = getattr(layer, "parameter_name", "weight")
+        add(kind, delta if adapter in layer.lora_A else delta.T, adapter)
         if bias is not None:
             add("bias", _whole(bias).float(), adapter)
     for name, weight in base.items():
         yield name, sums[name].to(weight.dtype).contiguous() if name in sums else weight
+
+
+def _product(b: Any, a: Any, experts: int) -> Any:
+    """For fused experts, one for each. PEFT stacks them expert-major in A, and rank-major in B."""
+    if experts == 1:
+        return b @ a
+    return b.unflatten(1, (-1, experts)).permute(2, 0, 1) @ a.unflatten(0, (experts, -1))
 
 
 def _whole(parameter: Any) -> Any:

@@ -5,16 +5,32 @@ import types
 import peft
 import pytest
 import torch
-from tiny_models import save_tiny
+from tiny_models import DELTA_NET, EXPERTS, HYBRID, MIXTURE, randomize, save_tiny, tiny_config
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Qwen3_5Config,
+    Qwen3_5ForConditionalGeneration,
+)
 
 from rollick import Engine, named_weights
 
 IDS = list(range(3, 30))
+FUSED_AND_ROUTER = ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"]
+FEW_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+ROUTED = [
+    MIXTURE,
+    HYBRID,
+    HYBRID | {"model_type": "qwen3_next"},
+    {"model_type": "qwen2_moe"} | EXPERTS | {"shared_expert_intermediate_size": 52},
+    {"model_type": "olmoe", "num_experts": 5, "num_experts_per_tok": 2, "eos_token_id": 2},
+    {"model_type": "mixtral"} | FEW_EXPERTS,
+    {"model_type": "granitemoe"} | FEW_EXPERTS,
+]
 
 
 @pytest.fixture
@@ -30,6 +46,20 @@ def process_group(monkeypatch):
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     yield
     torch.distributed.destroy_process_group()
+
+
+def build(overrides):
+    torch.manual_seed(0)
+    return randomize(AutoModelForCausalLM.from_config(tiny_config(**overrides))).eval()
+
+
+def with_vision_tower(tied):
+    torch.manual_seed(0)
+    text = tiny_config("qwen3_5_text", tie_word_embeddings=tied, **DELTA_NET).to_dict()
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    vision |= {"out_hidden_size": 96, "num_position_embeddings": 4}
+    config = Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=tied)
+    return randomize(Qwen3_5ForConditionalGeneration(config)).eval()
 
 
 def step(model):
@@ -74,6 +104,30 @@ def test_plain_weights_are_shared_and_the_engine_has_its_own(tied):
         del tied.model.layers[2]
         with pytest.raises(ValueError, match="model.layers.2"):
             engine.update_weights(tied)
+
+
+def assert_follows_updates(model):
+    with Engine.from_transformers(model, threads=1) as engine:
+        assert_follows(engine, model)
+        for weights in model, model.state_dict():
+            step(model)
+            engine.update_weights(weights)
+            assert_follows(engine, model)
+        return engine.fingerprint
+
+
+@pytest.mark.parametrize("overrides", ROUTED, ids=lambda one: one["model_type"])
+def test_fused_experts_are_the_weights_that_transformers_saves(overrides, tmp_path):
+    model = build(overrides)
+    fingerprint = assert_follows_updates(model)
+    model.save_pretrained(tmp_path)
+    with Engine(tmp_path, threads=1) as from_files:
+        assert from_files.fingerprint == fingerprint
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_vision_tower_is_left_out(tied):
+    assert_follows_updates(with_vision_tower(tied))
 
 
 def test_nested_and_per_layer_wrappers(tied, process_group):
@@ -123,6 +177,36 @@ def test_lora_is_merged_without_touching_the_model(tied, settings):
         with model.disable_adapter():
             engine.update_weights(model)
             assert_follows(engine, model)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (lambda: build(MIXTURE), {"target_modules": ["q_proj", "gate_proj", "up_proj", "gate"]}),
+        (lambda: build(HYBRID), {"target_modules": "all-linear"}),
+        (lambda: build(HYBRID), {"target_modules": [], "target_parameters": FUSED_AND_ROUTER}),
+        (lambda: with_vision_tower(True), {"target_modules": ["lm_head", "in_proj_qkv", "qkv"]}),
+    ],
+)
+def test_lora_on_mixtures_and_hybrids(make, settings):
+    model = peft.get_peft_model(make(), peft.LoraConfig(r=3, **settings))
+    with Engine.from_transformers(model, threads=1) as engine:
+        changes = [lambda: step(model), model.merge_adapter]
+        for change in [*changes, model.base_model.disable_adapter_layers]:
+            change()
+            engine.update_weights(model)
+            assert_follows(engine, model)
+
+
+def test_lora_on_a_convolution_is_refused_by_name():
+    # PEFT needs a rank that the convolution's groups divide.
+    model = build(HYBRID)
+    config = peft.LoraConfig(
+        r=model.model.layers[0].linear_attn.conv1d.groups, target_modules=["conv1d"]
+    )
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="linear_attn.conv1d.*Conv1d"):
+        Engine.from_transformers(peft.get_peft_model(model, config))
 
 
 def test_active_and_merged_adapters(tied):

@@ -3,7 +3,7 @@
 from ._engine import Engine
 from ._live_model import named_weights
 from ._native import VERSION, EngineError, derive_seed, random_seed
-from ._outputs import Completion, EngineInfo, RequestOutput, Score, Stats, WeightSpan
+from ._outputs import Completion, EngineInfo, RequestOutput, RoutedExperts, Score, Stats, WeightSpan
 from ._params import SamplingParams
 from ._prompts import Prompt
 
@@ -16,6 +16,7 @@ __all__ = [
     "EngineInfo",
     "Prompt",
     "RequestOutput",
+    "RoutedExperts",
     "SamplingParams",
     "Score",
     "Stats",

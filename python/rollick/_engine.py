@@ -40,6 +40,7 @@ class Engine:
         gpu_memory_utilization: float | None = None,
         decode_steps: int | None = None,
         no_graphs: bool = False,
+        enable_return_routed_experts: bool = False,
         idle_cache_tokens: int | None = None,
         weight_version: str | None = None,
         weights: NamedTensors | Any = None,
@@ -55,6 +56,7 @@ class Engine:
             "gpu_memory_utilization": gpu_memory_utilization,
             "decode_steps": decode_steps,
             "no_graphs": no_graphs,
+            "enable_return_routed_experts": enable_return_routed_experts,
             "idle_cache_tokens": idle_cache_tokens,
             "weight_version": weight_version,
         }

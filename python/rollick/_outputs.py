@@ -1,5 +1,6 @@
 """What an engine returns: plain values that pickle and compare."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +12,35 @@ class WeightSpan:
     version: str
     start: int
     end: int
+
+
+@dataclass(frozen=True)
+class RoutedExperts:
+    """The experts that a sample's tokens passed through. `numpy.asarray` reads it with no copy.
+
+    Row `i` is for token `start + i` of the prompt and the output together. The last token has none.
+    """
+
+    data: bytes = field(repr=False)
+    """The ids in row-major order. A layer's best expert is first, and a dense layer has zeros."""
+    shape: tuple[int, int, int]
+    """Tokens, layers, and experts for each."""
+    dtype: Literal["uint8", "uint16"]
+    start: int
+    """The request's `routed_experts_prompt_start`."""
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        order = "<" if sys.byteorder == "little" else ">"
+        typestr = "|u1" if self.dtype == "uint8" else f"{order}u2"
+        return {"version": 3, "data": self.data, "shape": self.shape, "typestr": typestr}
+
+    def tolist(self) -> list[list[list[int]]]:
+        if not self.data:
+            # A memoryview cannot have an empty axis.
+            return []
+        view: Any = memoryview(self.data).cast("B" if self.dtype == "uint8" else "H", self.shape)
+        return list(view.tolist())
 
 
 @dataclass(frozen=True)
@@ -31,6 +61,8 @@ class Completion:
     sampling_mask: list[list[int]] | None
     """With `return_sampling_mask`, the ids that each token was drawn among."""
     weight_versions: list[WeightSpan]
+    routed_experts: RoutedExperts | None = None
+    """With `enable_return_routed_experts`, unless the sample was aborted before its first token."""
 
 
 @dataclass(frozen=True)
@@ -95,5 +127,7 @@ def request_output(fields: dict[str, Any]) -> RequestOutput:
     """From what the native module gives."""
     for completion in fields["completions"]:
         completion["weight_versions"] = [WeightSpan(*s) for s in completion["weight_versions"]]
+        if experts := completion["routed_experts"]:
+            completion["routed_experts"] = RoutedExperts(**experts)
     fields["completions"] = [Completion(**completion) for completion in fields["completions"]]
     return RequestOutput(**fields)

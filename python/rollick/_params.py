@@ -37,6 +37,7 @@ class SamplingParams:
     return_sampling_mask: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    routed_experts_prompt_start: int = 0
 
     def __post_init__(self) -> None:
         # Plain copies, so that equal settings compare equal and the caller's lists may change.

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from rollout_models import VOCAB_SIZE, assert_same_batch, prompts, small_model, tokenizer, wrapped
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from tiny_models import HYBRID, MIXTURE, randomize, tiny_config
+from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from rollick.deepspeed import (
     HybridEngineRollout,
@@ -44,6 +45,21 @@ def test_writes_that_no_version_counter_sees_reach_the_next_rollout(model, sleep
     assert rollout.rollick_engine is engine and engine.is_sleeping == sleep
     assert_same_batch(after, sample(start(model), seed=1))
     assert not torch.equal(after.input_ids, before.input_ids)
+
+
+@pytest.mark.parametrize("overrides", [MIXTURE, HYBRID], ids=["mixture", "hybrid"])
+def test_mixtures_and_hybrids_give_the_greedy_tokens_of_their_present_weights(overrides):
+    torch.manual_seed(0)
+    config = tiny_config(vocab_size=VOCAB_SIZE, **overrides)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    rollout = start(model)
+    for _ in range(2):
+        randomize(model)
+        batch = sample(rollout, temperature=0, continuous_batch_size=3)
+        for ids, mask in zip(batch.input_ids, batch.attention_mask.bool(), strict=True):
+            count = int(mask[REQUEST.prompt_ids.size(1) :].sum())
+            best = model(ids[mask][None, :-1]).logits[0].argmax(-1)
+            assert torch.equal(ids[mask][-count:], best[-count:])
 
 
 def test_another_module_or_type_starts_another_engine(model):
@@ -215,3 +231,5 @@ def test_bad_arguments_are_refused(model):
         build_rollout(RolloutConfig("vllm"), wrapped(model), tokenizer())
     with pytest.raises(TypeError, match="no_graphs"):
         start(model, no_graphs=True)
+    with pytest.raises(TypeError, match="enable_return_routed_experts"):
+        start(model, enable_return_routed_experts=True)

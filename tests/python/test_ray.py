@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import wait_for
 from safetensors.torch import load_file, save_file
-from tiny_models import save_tiny
+from tiny_models import HYBRID, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollick import Engine, EngineError
@@ -225,7 +225,7 @@ def test_a_live_tied_bf16_model_needs_no_files(folder, tmp_path):
         Engine.from_transformers(model, tokenizer, **SETTINGS) as engine,
     ):
         assert pool.info == engine.info
-        for update in (model, {EMBEDDING: table * 2}, {HEAD: table * 2}, {EMBEDDING: table * 3}):
+        for update in (model, {EMBEDDING: table * 2}, {HEAD: table * 4}, {EMBEDDING: table * 3}):
             pool.update_weights(update), engine.update_weights(update)
         expected = engine.generate(PROMPTS, **PARAMS)
         assert pool.generate(with_fatal(11, tmp_path / "killed"), **PARAMS) == expected
@@ -234,6 +234,23 @@ def test_a_live_tied_bf16_model_needs_no_files(folder, tmp_path):
             pool.update_weights(model)
     with pytest.raises(EngineError, match="closed"):
         pool.generate(PROMPTS)
+
+
+def test_a_hybrid_keeps_its_updates_and_routed_experts_through_a_loss(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "hybrid", **HYBRID))
+    settings = SETTINGS | {"enable_return_routed_experts": True}
+    params = PARAMS | {"routed_experts_prompt_start": 2}
+    fused = {name: weight * 1.25 for name, weight in model.state_dict().items()}
+    one_expert = {"model.layers.0.mlp.experts.1.down_proj.weight": torch.ones(96, 44)}
+    with (
+        EnginePool.from_transformers(model, num_actors=1, **settings) as pool,
+        Engine.from_transformers(model, **settings) as engine,
+    ):
+        for update in fused, one_expert:
+            pool.update_weights(update), engine.update_weights(update)
+        outputs = pool.generate(with_fatal(11, tmp_path / "killed"), **params)
+        assert outputs == engine.generate(PROMPTS, **params)
+    assert outputs[0].completions[0].routed_experts.shape == (6 - 2 + 4 - 1, 4, 3)
 
 
 def test_a_replacement_that_finds_other_weights_never_serves(folder, tmp_path):

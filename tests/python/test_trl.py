@@ -8,9 +8,10 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from chat_models import EOS, HERMES, SECOND_EOS, save_scripted
+from chat_models import EOS, HERMES, SECOND_EOS, save_chat, save_scripted
 from datasets import Dataset
 from peft import LoraConfig
+from tiny_models import HYBRID, MIXTURE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
@@ -134,6 +135,20 @@ def test_logprobs_match_the_trainers_at_every_step(make, setup):
     trainer = make(**SETUPS[setup])
     trainer.train()
     assert_no_gap(trainer, 3)
+
+
+@pytest.mark.parametrize("setup", ["plain", "lora"])
+@pytest.mark.parametrize("overrides", [MIXTURE, HYBRID], ids=["mixture", "hybrid"])
+def test_so_do_those_of_mixtures_and_hybrids(make, tmp_path, overrides, setup):
+    save_chat(tmp_path / "model", HERMES, **overrides)
+    trainer = make(folder=tmp_path / "model", max_steps=2, **SETUPS[setup])
+    trainer.train()
+    assert_no_gap(trainer, 2)
+
+
+def test_routed_experts_are_refused_since_trl_would_drop_them():
+    with pytest.raises(ValueError, match="enable_return_routed_experts"):
+        Rollout(enable_return_routed_experts=True)
 
 
 @pytest.mark.parametrize("setup", ["plain", "lora", "reused batches"])

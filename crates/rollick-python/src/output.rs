@@ -43,6 +43,26 @@ struct Completion {
     top_logprobs: Option<Vec<Top>>,
     sampling_mask: Option<Vec<Vec<u32>>>,
     weight_versions: Vec<(String, usize, usize)>,
+    routed_experts: Option<RoutedExperts>,
+}
+
+#[derive(IntoPyObject)]
+struct RoutedExperts {
+    data: Vec<u8>,
+    shape: (usize, usize, usize),
+    dtype: &'static str,
+    start: usize,
+}
+
+impl From<&rollick::RoutedExperts> for RoutedExperts {
+    fn from(experts: &rollick::RoutedExperts) -> Self {
+        let ids = experts.ids.iter();
+        let (dtype, data) = match experts.routing.num_experts {
+            ..=256 => ("uint8", ids.map(|&id| id as u8).collect()),
+            _ => ("uint16", ids.flat_map(|id| id.to_ne_bytes()).collect()),
+        };
+        Self { data, shape: experts.shape().into(), dtype, start: experts.start }
+    }
 }
 
 #[derive(IntoPyObject)]
@@ -85,6 +105,7 @@ impl Output {
                 weight_versions: (completion.weight_versions.iter())
                     .map(|span| (span.version.to_string(), span.start, span.end))
                     .collect(),
+                routed_experts: completion.routed_experts.as_ref().map(Into::into),
             })
         });
         let scored = output.prompt_logprobs.as_deref();

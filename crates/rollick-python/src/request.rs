@@ -6,6 +6,7 @@ use rollick::{Engine, Request, SamplingParams, Tokenizer};
 use serde::de::DeserializeOwned;
 
 use crate::error::naming;
+use crate::settings::in_python_terms;
 
 /// Checks every request, so that none runs unless all can.
 pub fn requests(
@@ -21,7 +22,11 @@ pub fn requests(
             priority,
             cache_salt: cache_salt.map(str::to_owned),
         };
-        engine.check(request.clone()).map_err(value_error)?;
+        engine.check(request.clone()).map_err(|error| match error.param {
+            // Its message names a flag. Others may quote the caller's strings.
+            "routed_experts_prompt_start" => value_error(in_python_terms(&error.to_string())),
+            _ => value_error(error),
+        })?;
         Ok(request)
     };
     let named = prompts.iter().enumerate().map(|(index, prompt)| {

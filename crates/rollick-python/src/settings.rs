@@ -16,7 +16,6 @@ pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
     };
     // Exhaustive, so that a new setting cannot be forgotten here.
     Ok(EngineConfig {
-        enable_return_routed_experts: false,
         device: read::<String>(settings, "device")?.parse().map_err(PyValueError::new_err)?,
         threads: count("threads")?,
         max_num_seqs: count("max_num_seqs")?,
@@ -26,6 +25,7 @@ pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
         gpu_memory_utilization: read(settings, "gpu_memory_utilization")?,
         decode_steps: count("decode_steps")?,
         no_graphs: read(settings, "no_graphs")?,
+        enable_return_routed_experts: read(settings, "enable_return_routed_experts")?,
         idle_cache_tokens: read(settings, "idle_cache_tokens")?,
         weight_version: read(settings, "weight_version")?,
     })

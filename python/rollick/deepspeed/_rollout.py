@@ -23,6 +23,8 @@ _ENGINE_SETTINGS = inspect.signature(Engine).parameters.keys() - {
     "weights",
     "weight_version",
     "no_graphs",
+    # A RolloutBatch has no place for them.
+    "enable_return_routed_experts",
 }
 
 

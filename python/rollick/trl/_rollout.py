@@ -29,6 +29,8 @@ class Rollout:
         for name in ("weights", "weight_version", "tokenizer"):
             if name in settings:
                 raise ValueError(f"{name} comes from the trainer, and cannot be set")
+        if settings.get("enable_return_routed_experts"):
+            raise ValueError("enable_return_routed_experts cannot be set: TRL would not use them")
         self._sleep = sleep
         self._settings = settings
         self._trainer: Any = None

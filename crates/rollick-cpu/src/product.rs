@@ -142,7 +142,6 @@ impl<S: Simd> Product<'_, S> {
             (1, _) => self.tiles::<W, 1, 2, _>(0..1, panel, weights, unaided),
             _ if S::WIDE => self.run_tiles::<W, 2>(weights, panel, tiles),
             (2, _) => self.tiles::<W, 2, 2, _>(0..2, panel, weights, unaided),
-            (3, _) => self.tiles::<W, 3, 2, _>(0..3, panel, weights, near::<W, 2>(weights)),
             _ => {
                 for (panel, weights) in panels.zip(weights.chunks(depth)) {
                     self.run_tiles::<W, 1>(weights, panel, tiles.clone());

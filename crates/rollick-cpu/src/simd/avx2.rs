@@ -1,5 +1,6 @@
 //! AVX2, FMA and F16C: sixteen lanes in two registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -64,10 +65,15 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn load_bf16(self, x: &[u32; LANES / 2]) -> Self::V {
-        let words = cast(*x);
+        let (words, mut high_half) = (cast(*x), !0xffff);
+        // If the compiler sees the mask, it emits a blend, with which a product is a tenth slower on Zen 3.
+        // SAFETY: there is no instruction in it.
+        unsafe {
+            asm!("/* {:e} */", inout(reg) high_half, options(pure, nomem, nostack, preserves_flags))
+        };
         supported!([
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)),
-            _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(!0xffff))),
+            _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(high_half))),
         ])
     }
 

@@ -186,6 +186,13 @@ impl BlockPool {
         *self.snapshot_positions.entry(position).or_default() += 1;
     }
 
+    /// Makes a snapshot, if there is one, the last to be evicted.
+    pub fn refresh_snapshot(&mut self, key: &PrefixKey) {
+        for id in self.snapshots.get(key).into_iter().flat_map(|snapshot| &snapshot.blocks) {
+            self.idle.to_back(id);
+        }
+    }
+
     /// Forgets every prefix. Held blocks stay with their holders.
     pub fn clear_cache(&mut self) {
         for (_, id) in self.index.drain() {

@@ -135,7 +135,7 @@ impl Sequence {
         self.blocks.extend((0..short).map(|_| pool.allocate()));
     }
 
-    /// Gives back its blocks, and leaves its state to the cache for its next turn or its return.
+    /// Gives back its blocks, and leaves its state to the cache for its next turn.
     pub fn release(&mut self, pool: &mut BlockPool) {
         // Rows that were planned past the sample's end may or may not have run.
         if self.state.is_own() && !self.stale && self.computed < self.known() {
@@ -148,6 +148,11 @@ impl Sequence {
         // First, so that it is evicted first: a snapshot is of no use without the KV before it.
         self.state.release(pool);
         pool.release_all(std::mem::take(&mut self.blocks));
+        // No sample holds the snapshot of a shared opening, so those of finished ones would push it out.
+        let openings = pool.snapshot_positions(self.tail().end).filter(|end| end % BLOCK_SIZE == 0);
+        for position in Vec::from_iter(openings) {
+            pool.refresh_snapshot(&self.key(position / BLOCK_SIZE));
+        }
         (self.computed, self.planned, self.published, self.stale) = (0, 0, 0, false);
     }
 
@@ -187,9 +192,9 @@ impl Sequence {
         (hit.position + MIN_BRANCH_TOKENS..self.tail().end).contains(&matched).then_some(matched)
     }
 
-    /// Keeps `snapshot` for its export, if that is the state of its prompt.
-    pub fn keep_for_export(&mut self, snapshot: &[BlockId], pool: &mut BlockPool) {
-        if self.exports && self.planned == self.tail().end {
+    /// Holds `snapshot` for its export or its siblings, if that is the state of its prompt.
+    pub fn keep_prompt_state(&mut self, snapshot: &[BlockId], pool: &mut BlockPool) {
+        if (self.exports || self.request.n > 1) && self.planned == self.tail().end {
             pool.share_all(snapshot);
             self.state.of_prompt = snapshot.into();
         }
@@ -198,7 +203,7 @@ impl Sequence {
     /// Offers the cache its state, if the planned rows end at a stop. Returns one of those blocks.
     pub fn publish_state(&mut self, pool: &mut BlockPool) -> Option<BlockId> {
         let snapshot = self.state.leave_at(self.planned)?;
-        self.keep_for_export(&snapshot, pool);
+        self.keep_prompt_state(&snapshot, pool);
         if !self.stale {
             pool.publish_snapshot(self.key_at(self.planned), self.planned, &snapshot);
         }

@@ -520,6 +520,28 @@ fn groups_that_need_ten_times_the_cache_still_share_their_prefills() {
 }
 
 #[test]
+fn an_opening_outlasts_the_states_that_finished_samples_leave() {
+    let mut rig = Rig::recurrent(6, 1000);
+    // Room for the opening and its state, but not for the states of a group too.
+    rig.scheduler = Scheduler::new(SchedulerConfig { max_idle_blocks: 24, ..rig.config });
+    for question in 6..16 {
+        let token_ids = [vec![5; 160], vec![question; 10]].concat();
+        rig.add(Request { token_ids, ..group(1, 6, 30) });
+    }
+    let stats = rig.drain();
+    assert_eq!(stats.computed_tokens - stats.generated_tokens, 2 * 160 + 10 * 9);
+}
+
+#[test]
+fn siblings_that_wait_for_room_still_find_the_state_of_their_prompt() {
+    let mut rig = Rig::recurrent(8, 31);
+    let mut request = group(200, 6, 40);
+    request.params.ignore_eos = true;
+    rig.add(request);
+    assert_eq!(rig.drain().prefix_cache_hits, 5 * 199);
+}
+
+#[test]
 fn lower_priority_values_run_first() {
     let mut rig = Rig::roomy(1);
     let ids = [1, -1, 0].map(|priority| rig.add(Request { priority, ..single(3, 1) }));

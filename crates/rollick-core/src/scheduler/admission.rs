@@ -83,7 +83,7 @@ impl Scheduler {
         }
         let state_blocks = self.config.capacity.state_blocks;
         sequence.state = State::new(state_blocks, hit.snapshot.clone(), stops, pool);
-        sequence.keep_for_export(&hit.snapshot, pool);
+        sequence.keep_prompt_state(&hit.snapshot, pool);
         if sequence.cached.is_none() {
             sequence.cached = Some(sequence.computed);
             self.counters.prompt_tokens += if id.index == 0 { sequence.known() as u64 } else { 0 };

@@ -226,7 +226,9 @@ impl Writer<'_> {
             part((keys + dimension) * LANES + token, 1)[0] = x;
         }
         for (panel, x) in value.chunks(LANES).enumerate() {
-            part((values + panel * BLOCK_SIZE + token) * LANES, x.len()).copy_from_slice(x);
+            let lanes = part((values + panel * BLOCK_SIZE + token) * LANES, LANES);
+            lanes[..x.len()].copy_from_slice(x);
+            lanes[x.len()..].fill(0.0);
         }
     }
 }

@@ -36,6 +36,9 @@ impl Matrix {
         linear: &Linear,
         (s, pool, arena): &mut (S, &mut Pool, Arena),
     ) -> Result<(), CpuError> {
+        if linear.is_untouched() {
+            return Ok(());
+        }
         let mut outputs = linear.outputs(LANES);
         outputs.resize(self.panels * LANES, Output::default());
         for (bias, output) in self.bias.as_flattened_mut().iter_mut().zip(&outputs) {

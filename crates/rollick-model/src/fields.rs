@@ -98,12 +98,18 @@ impl Fields {
         Ok(AttentionSpec { qkv_bias: bias, output_bias: bias, ..AttentionSpec::PLAIN })
     }
 
+    /// Refuses any other activation under `key`.
+    pub fn silu(&self, key: &str) -> Result<()> {
+        match self.given::<String>(key)?.as_deref() {
+            None | Some("silu" | "swish") => Ok(()),
+            Some(name) => Err(format!("{key} {name:?} is not supported; only silu is")),
+        }
+    }
+
     /// A SiLU MLP as wide as `key` says.
     pub fn mlp(&self, key: &str) -> Result<MlpSpec> {
-        match self.given::<String>("hidden_act")?.as_deref() {
-            None | Some("silu" | "swish") => Ok(MlpSpec::silu(self.size(key)?)),
-            Some(name) => Err(format!("hidden_act {name:?} is not supported; only silu is")),
-        }
+        self.silu("hidden_act")?;
+        self.size(key).map(MlpSpec::silu)
     }
 
     /// Routed experts as wide as `key` says, normalized if `norm_topk_prob` is set.
@@ -155,19 +161,32 @@ impl Fields {
     /// Each layer's window. With `sliding_window` set and `on`, the layers that `slides` picks have
     /// one, unless `layer_types` picks others.
     pub fn windows(&self, on: bool, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
-        // Here null is off, and only an absent key takes the default.
-        let key = "sliding_window";
-        let window: Option<usize> = parse(key, self.given.get(key).unwrap_or(&self.defaults[key]))?;
-        let window = window.filter(|_| on);
-        if window == Some(0) {
-            return Err("sliding_window is 0; null turns it off".into());
-        }
+        let window = self.sliding_window(on)?;
         let sliding =
             self.layers_of_type("sliding_attention", |layer| window.is_some() && slides(layer))?;
         if window.is_none() && sliding.contains(&true) {
             return Err("layer_types has a sliding layer, but no window is on".into());
         }
         Ok(sliding.into_iter().map(|sliding| window.filter(|_| sliding)).collect())
+    }
+
+    /// The window of a family in which all layers slide or none does.
+    pub fn window(&self, on: bool) -> Result<Option<usize>> {
+        let window = self.sliding_window(on)?;
+        match self.windows(on, |_| true)?.iter().all(|own| *own == window) {
+            true => Ok(window),
+            false => Err("layer_types has a full layer, but this family slides in all".into()),
+        }
+    }
+
+    fn sliding_window(&self, on: bool) -> Result<Option<usize>> {
+        // Here null is off, and only an absent key takes the default.
+        let key = "sliding_window";
+        let window: Option<usize> = parse(key, self.given.get(key).unwrap_or(&self.defaults[key]))?;
+        match window.filter(|_| on) {
+            Some(0) => Err("sliding_window is 0; null turns it off".into()),
+            window => Ok(window),
+        }
     }
 
     /// The rope that `fields` describe, and the context that it serves.

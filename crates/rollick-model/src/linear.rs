@@ -66,6 +66,11 @@ impl<'a> Linear<'a> {
         self.parts.iter().all(|part| part.weight.is_some())
     }
 
+    /// An update has nothing for it.
+    pub fn is_untouched(&self) -> bool {
+        self.parts.iter().all(|part| part.weight.is_none() && part.bias.is_none())
+    }
+
     /// The type that holds the given weights exactly. `None` if there are none.
     pub fn dtype(&self) -> Option<DType> {
         self.weights().map(|weight| weight.dtype).reduce(DType::holding)

@@ -72,6 +72,12 @@ fn an_option_of_a_family_that_is_not_implemented_or_makes_no_sense_is_refused_by
         (gemma(), "hidden_activation", json!("relu")),
         (gemma(), "rope_parameters", json!({"rope_theta": 5})),
         (hybrid(), "attn_output_gate", json!(false)),
+        (hybrid(), "output_gate_type", json!("sigmoid")),
+        (
+            json!({"model_type": "mixtral", "num_experts": 2, "sliding_window": 9}),
+            "layer_types",
+            json!(vec!["full_attention"; 2]),
+        ),
         (hybrid(), "partial_rotary_factor", json!(0.2)),
         (hybrid(), "linear_num_value_heads", json!(3)),
         (hybrid(), "layer_types", json!(vec!["linear_attention"; 4])),
@@ -89,6 +95,19 @@ fn an_option_of_a_family_that_is_not_implemented_or_makes_no_sense_is_refused_by
         model.save(dir.path());
         assert_refused(dir.path(), key);
     }
+}
+
+#[test]
+fn a_multimodal_config_means_its_text_config_and_a_rope_outside_that_is_refused() {
+    let (dir, mut model) = tiny(hybrid());
+    let flat = ModelConfig::load(dir.path()).unwrap();
+    model.config =
+        json!({"model_type": "qwen3_5_moe", "text_config": model.config, "rms_norm_eps": 1});
+    model.save(dir.path());
+    assert_eq!(ModelConfig::load(dir.path()).unwrap(), flat);
+    model.config["rope_scaling"] = json!({"rope_type": "yarn", "factor": 4});
+    model.save(dir.path());
+    assert_refused(dir.path(), "rope_scaling is outside text_config");
 }
 
 #[test]

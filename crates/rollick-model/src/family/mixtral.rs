@@ -26,10 +26,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn describe(fields: &Fields) -> Result<ModelConfig> {
-    let windows = fields.windows(true, |_| true)?;
+    let attention = AttentionSpec { window: fields.window(true)?, ..AttentionSpec::PLAIN };
     let experts = ExpertsSpec { normalize: true, ..fields.experts("intermediate_size")? };
-    fields.model(|layer| {
-        let attention = AttentionSpec { window: windows[layer], ..AttentionSpec::PLAIN };
-        LayerSpec::new(MixerSpec::Attention(attention), FfnSpec::Routed(experts))
-    })
+    fields.model(|_| LayerSpec::new(MixerSpec::Attention(attention), FfnSpec::Routed(experts)))
 }

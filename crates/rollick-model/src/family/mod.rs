@@ -59,17 +59,8 @@ pub(crate) fn describe(config: Map<String, Value>) -> Result<ModelConfig> {
     let mut config = Value::Object(config);
     // First, so that another family is refused by name and not for the fields that it lacks.
     let family = find(&config)?;
-    if family.is_multimodal()
-        && let Some(Value::Object(text)) = config.get("text_config").cloned()
-    {
-        // The causal class reads the inner flag, and the multimodal class the outer one.
-        let tied = config["tie_word_embeddings"] == true;
-        for (key, value) in text.into_iter().filter(|(_, value)| !value.is_null()) {
-            config[key] = value;
-        }
-        if tied {
-            config["tie_word_embeddings"] = true.into();
-        }
+    if family.is_multimodal() && config["text_config"].is_object() {
+        config = text_config(config)?;
     }
     if let Some(quantization) = config.get("quantization_config").filter(|value| !value.is_null()) {
         return Err(format!(
@@ -79,6 +70,27 @@ pub(crate) fn describe(config: Map<String, Value>) -> Result<ModelConfig> {
         ));
     }
     (family.describe)(&Fields::new(family, config))
+}
+
+/// The language model's part of a multimodal config, with the keys that may stand outside it.
+fn text_config(mut outer: Value) -> Result<Value> {
+    let mut text = outer["text_config"].take();
+    for key in ["eos_token_id", "quantization_config"] {
+        if text[key].is_null() {
+            text[key] = outer[key].take();
+        }
+    }
+    // The causal class reads the inner flag, and the multimodal class the outer one.
+    if outer["tie_word_embeddings"] == true {
+        text["tie_word_embeddings"] = true.into();
+    }
+    let misplaced = |key: &&str| !outer[key].is_null() && outer[key] != text[key];
+    match ["rope_scaling", "rope_parameters"].into_iter().find(misplaced) {
+        Some(key) => {
+            Err(format!("{key} is outside text_config, where the text model does not see it"))
+        }
+        None => Ok(text),
+    }
 }
 
 fn find(config: &Value) -> Result<&'static Family> {

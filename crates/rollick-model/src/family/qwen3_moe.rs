@@ -15,11 +15,8 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn describe(fields: &Fields) -> Result<ModelConfig> {
-    let attention = qwen3::attention(fields)?;
-    let windows = fields.windows(fields.flag("use_sliding_window")?, |_| true)?;
+    let window = fields.window(fields.flag("use_sliding_window")?)?;
+    let attention = AttentionSpec { window, ..qwen3::attention(fields)? };
     let ffns = qwen2_moe::ffns(fields, fields.experts("moe_intermediate_size")?)?;
-    fields.model(|layer| {
-        let attention = AttentionSpec { window: windows[layer], ..attention };
-        LayerSpec::new(MixerSpec::Attention(attention), ffns[layer])
-    })
+    fields.model(|layer| LayerSpec::new(MixerSpec::Attention(attention), ffns[layer]))
 }

@@ -57,6 +57,7 @@ pub(super) fn hybrid(
     ffn: impl Fn(usize) -> FfnSpec,
 ) -> Result<ModelConfig> {
     fields.only("attn_output_gate", true)?;
+    fields.silu("output_gate_type")?;
     fields.size_up_to("num_attention_heads", MAX_HEADS)?;
     let attention = AttentionSpec { gated: true, ..qwen3::attention(fields)? };
     let interval = fields.size("full_attention_interval")?;

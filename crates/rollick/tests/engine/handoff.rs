@@ -79,7 +79,10 @@ fn altered_kv_changes_the_logprobs() {
 
 #[test]
 fn an_export_holds_nothing_of_what_its_blocks_held_before_or_gained_later() {
-    let folder = tiny();
+    // Heads that leave padding in their tiles.
+    let mut config = model(json!({}));
+    config["head_dim"] = json!(24);
+    let folder = Folder::random(DType::Bf16, config);
     let (clean, used) = (folder.engine(), folder.engine());
     tokens(&used, Request { token_ids: vec![9; 90], ..probe() });
     used.reset_prefix_cache().unwrap();

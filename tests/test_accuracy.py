@@ -1,13 +1,25 @@
 """Logprobs against transformers in f32."""
 
+import os
 import random
 
 import pytest
 import torch
 from harness import ROOT, serve
+from huggingface_hub import snapshot_download
+from reference import assert_matches_transformers
 from safetensors.torch import load_file, save_file
-from tiny_models import VOCAB_SIZE, edit_config, save_tiny
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from tiny_models import (
+    DELTA_NET,
+    EXPERTS,
+    HYBRID,
+    MIXTURE,
+    SHARED_EXPERT,
+    VOCAB_SIZE,
+    edit_config,
+    save_tiny,
+)
+from transformers import PreTrainedTokenizerFast
 
 PROMPT = random.Random(0).choices(range(VOCAB_SIZE), k=150)
 LLAMA3 = {
@@ -19,30 +31,46 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.17,
+    "logits_scaling": 1.7,
+}
+WIDE_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+GEMMA = {
+    "model_type": "gemma3_text",
+    "head_dim": 24,
+    "query_pre_attn_scalar": 90,
+    "sliding_window": 29,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    # Its norms add one to their weights, and a tied head would then give huge logits.
+    "tie_word_embeddings": False,
+}
 
-def assert_matches_transformers(model, prompt, new_tokens=40):
-    """Compares the scores of the prompt, and those of a sample that continues it."""
-    with serve(model, "--device", "cpu") as server:
-        got = server.score(prompt)
-        reply = server.generate(prompt, max_tokens=new_tokens, ignore_eos=True, logprobs=0, seed=0)
-    choice = reply["choices"][0]
-    got += [entry["logprob"] for entry in choice["logprobs"]["content"]]
 
-    ids = torch.tensor([prompt + choice["token_ids"]])
-    with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(ids).logits
-    expected = logits[0, :-1].log_softmax(-1).gather(-1, ids[0, 1:, None])[:, 0]
-    error = (torch.tensor(got) - expected).abs()
-    print(f"{len(got)} logprobs: mean error {error.mean():.1e}, worst {error.max():.1e}")
-    assert error.mean() <= 1e-4
-    assert error.max() <= 2e-3
-
-
-def test_a_real_model_past_1000_tokens(real_model):
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(real_model)
+def assert_matches_past_1000_tokens(model):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     prompt = tokenizer.encode((ROOT / "LICENSE").read_text())[:1200]
     assert len(prompt) == 1200
-    assert_matches_transformers(real_model, prompt, new_tokens=100)
+    assert_matches_transformers(model, prompt, new_tokens=100)
+
+
+def test_a_real_model(real_model):
+    assert_matches_past_1000_tokens(real_model)
+
+
+@pytest.mark.skipif(
+    not os.environ.get("ROLLICK_TEST_LARGE_MODELS"),
+    reason="it downloads 3 GB; `make test-large` runs it",
+)
+@pytest.mark.parametrize(
+    "name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMo-2-0425-1B-Instruct"]
+)
+def test_a_large_real_model(name):
+    assert_matches_past_1000_tokens(
+        snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+    )
 
 
 FAMILIES = {
@@ -86,6 +114,32 @@ FAMILIES = {
     },
     "mistral, sliding": {"model_type": "mistral", "sliding_window": 37, "head_dim": 80},
     "mistral, no window": {"model_type": "mistral", "sliding_window": None},
+    "qwen3_moe, a dense layer": MIXTURE,
+    "qwen3_moe, every other layer, sliding, bf16": MIXTURE
+    | {"mlp_only_layers": [], "decoder_sparse_step": 2, "norm_topk_prob": False}
+    | {"use_sliding_window": True, "sliding_window": 33, "dtype": torch.bfloat16},
+    "qwen2_moe": {"model_type": "qwen2_moe", "use_sliding_window": True, "sliding_window": 33}
+    | EXPERTS
+    | SHARED_EXPERT,
+    "mixtral, sliding, f16": {"model_type": "mixtral", "sliding_window": 50, "dtype": torch.float16}
+    | WIDE_EXPERTS,
+    "olmoe, clipped": {"model_type": "olmoe", "clip_qkv": 1.5, "num_experts": 19},
+    "granitemoe, tied": {"model_type": "granitemoe", "tie_word_embeddings": True}
+    | GRANITE
+    | WIDE_EXPERTS,
+    "granite, biases": {"model_type": "granite", "attention_bias": True, "mlp_bias": True}
+    | GRANITE,
+    "olmo2": {"model_type": "olmo2"},
+    "smollm3, sliding where it has no rope": {"model_type": "smollm3", "no_rope_layer_interval": 2}
+    | {"use_sliding_window": True, "sliding_window": 20},
+    "gemma3_text": GEMMA,
+    "qwen3_5, bf16": {"model_type": "qwen3_5_text", "dtype": torch.bfloat16} | DELTA_NET,
+    "qwen3_5, yarn, biases, two taps, keys wider than a tile of KV": {"model_type": "qwen3_5_text"}
+    | DELTA_NET
+    | {"attention_bias": True, "linear_conv_kernel_dim": 2, "linear_key_head_dim": 100}
+    | {"rope_parameters": YARN | {"rope_theta": 1e4, "partial_rotary_factor": 0.5}},
+    "qwen3_5_moe": HYBRID,
+    "qwen3_next": HYBRID | {"model_type": "qwen3_next", "mlp_only_layers": [2]},
 }
 
 
@@ -123,6 +177,36 @@ def test_every_spelling_of_a_config_gives_the_same_logprobs(tmp_path):
 )
 def test_a_mixed_config_means_what_it_does_to_transformers(tmp_path, changes):
     edit_config(save_tiny(tmp_path), **changes)
+    assert_matches_transformers(tmp_path, PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("family", "removed", "changes"),
+    [
+        (
+            GEMMA,
+            ["rope_parameters", "layer_types"],
+            {"rope_theta": 5e4, "rope_local_base_freq": 300.0, "sliding_window_pattern": 2}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
+        (MIXTURE, ["num_local_experts", "rope_parameters"], {"num_experts": 7}),
+        ({"model_type": "mixtral"}, ["rope_parameters", "rms_norm_eps", "num_experts_per_tok"], {}),
+        (
+            {"model_type": "smollm3", "num_hidden_layers": 4},
+            ["rope_parameters", "no_rope_layers"],
+            {},
+        ),
+        (
+            HYBRID | {"layer_types": None},
+            ["rope_parameters", "partial_rotary_factor", "layer_types"],
+            {},
+        ),
+    ],
+)
+def test_older_keys_and_absent_ones_mean_what_they_do_to_transformers(
+    tmp_path, family, removed, changes
+):
+    edit_config(save_tiny(tmp_path, **family), remove=removed, **changes)
     assert_matches_transformers(tmp_path, PROMPT)
 
 

@@ -38,7 +38,7 @@ def tiny_config(model_type="llama", **overrides):
 
 
 def randomize(model):
-    """The stock initialization has unit norms, zero biases and flat attention, which hide mistakes."""
+    """Stock weights have unit norms, zero biases and flat attention, which hide mistakes."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
             spread = 1.5 / weight.shape[-1] ** 0.5 if weight.ndim > 1 else 0.2

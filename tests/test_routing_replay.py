@@ -13,7 +13,10 @@ PROMPT = random.Random(0).choices(range(VOCAB_SIZE), k=300)
 
 def test_a_trainer_in_bf16_flips_experts_unless_it_is_given_ours(tmp_path):
     ids, ours, routes = roll_out(save_tiny(tmp_path, dtype=torch.bfloat16, **MIXTURE), PROMPT, 100)
-    trainer = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    # torch's grouped product refuses these odd widths in bf16.
+    trainer = AutoModelForCausalLM.from_pretrained(
+        tmp_path, dtype=torch.bfloat16, experts_implementation="eager"
+    )
     free, forced = ((logprobs(trainer, ids, given)[0] - ours).abs() for given in (None, routes))
     print(f"worst error: {free.max():.2f} with its own routers, {forced.max():.2f} with ours")
     assert forced.max() < free.max() / 2

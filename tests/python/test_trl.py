@@ -1,5 +1,6 @@
 """The TRL adapter, under the real GRPOTrainer."""
 
+import copy
 import importlib.util
 import json
 from pathlib import Path
@@ -141,7 +142,8 @@ def test_logprobs_match_the_trainers_at_every_step(make, setup):
 @pytest.mark.parametrize("overrides", [MIXTURE, HYBRID], ids=["mixture", "hybrid"])
 def test_so_do_those_of_mixtures_and_hybrids(make, tmp_path, overrides, setup):
     save_chat(tmp_path / "model", HERMES, **overrides)
-    trainer = make(folder=tmp_path / "model", max_steps=2, **SETUPS[setup])
+    # PEFT rewrites a config's targets for fused experts.
+    trainer = make(folder=tmp_path / "model", max_steps=2, **copy.deepcopy(SETUPS[setup]))
     trainer.train()
     assert_no_gap(trainer, 2)
 

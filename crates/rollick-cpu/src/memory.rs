@@ -193,6 +193,23 @@ impl<'a, T: Copy> Split<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
     }
 
+    /// One element of each of `R` rows, with one check of the bounds.
+    ///
+    /// # Safety
+    /// No other reference to these elements may be alive.
+    #[inline(always)]
+    pub unsafe fn column<const R: usize>(self, row: usize, column: usize) -> [&'a mut T; R] {
+        assert!(column < self.width && (row + R) * self.width <= self.len);
+        // SAFETY: they are in bounds and in different rows, and the caller has them alone.
+        std::array::from_fn(|r| unsafe { &mut *self.start.add((row + r) * self.width + column) })
+    }
+
+    /// For a prefetch, which needs no valid address.
+    #[inline(always)]
+    pub fn address(self, row: usize, column: usize) -> *const u8 {
+        self.start.wrapping_add(row * self.width + column).cast()
+    }
+
     /// # Safety
     /// No other reference into this row may be alive.
     #[inline(always)]

@@ -71,7 +71,7 @@ pub(crate) fn multiply_groups<S: Simd>(
             sources,
             first_row,
             rows,
-            tiles: (rows / S::TILE_ROWS).max(rows.div_ceil(S::MAX_TILE_ROWS)),
+            tiles: rows.div_ceil(S::TILE_ROWS),
             blocks: rows.div_ceil(block_rows),
             first_item: items,
             output,
@@ -172,7 +172,7 @@ impl<S: Simd> Product<'_, S> {
                 ($($rows:literal)*) => {
                     match height {
                         _ if rows.is_empty() => {}
-                        $($rows if const { $rows <= S::MAX_TILE_ROWS } => {
+                        $($rows if const { $rows <= S::TILE_ROWS } => {
                             self.tiles::<W, $rows, P, _>(rows, panel, weights, ahead)
                         })*
                         _ => unreachable!("the rows were split into tiles that fit"),
@@ -201,12 +201,14 @@ impl<S: Simd> Product<'_, S> {
                 for (r, input) in inputs.iter_mut().enumerate() {
                     *input = &self.input[source(row + r) * self.input_stride..];
                 }
+                // The results' lines were last used by another core, or long ago.
+                for (r, p) in (0..R).flat_map(|r| (0..P).map(move |p| (r, p))) {
+                    s.prefetch(self.out.address(row + r, self.column(panel + p)));
+                }
                 let mut sums = [[s.splat(0.0); P]; R];
                 accumulate(s, &mut sums, inputs, panels, ahead);
-                for (r, sums) in sums.into_iter().enumerate() {
-                    for (p, sum) in sums.into_iter().enumerate() {
-                        self.finish(row + r, panel + p, sum);
-                    }
+                for p in 0..P {
+                    self.finish::<R>(row, panel + p, from_fn(|r| sums[r][p]));
                 }
                 ahead.streams =
                     ahead.streams.map(|stream| stream.wrapping_add(depth * ahead.stride));
@@ -215,21 +217,35 @@ impl<S: Simd> Product<'_, S> {
     }
 
     #[inline(always)]
-    fn finish(&self, row: usize, panel: usize, mut sum: S::V) {
+    fn column(&self, panel: usize) -> usize {
+        if let Output::Gate(_) = self.output { panel / 2 } else { panel }
+    }
+
+    /// Writes one panel of `R` rows.
+    #[inline(always)]
+    fn finish<const R: usize>(&self, row: usize, panel: usize, mut sums: [S::V; R]) {
         let s = self.s;
         if let Some(bias) = self.matrix.bias.get(panel) {
-            sum = s.add(sum, s.load(bias));
+            for sum in &mut sums {
+                *sum = s.add(*sum, s.load(bias));
+            }
         }
-        let column = if let Output::Gate(_) = self.output { panel / 2 } else { panel };
         // SAFETY: tasks own whole pairs of panels, and so the columns that those give.
-        let out = &mut unsafe { self.out.part(row, column, 1) }[0];
-        *out = s.lanes(match self.output {
-            Output::Store => sum,
-            Output::Divide(divisor) => s.div(sum, s.splat(divisor)),
-            Output::Add(scale) => s.add(s.load(out), s.mul(sum, s.splat(scale))),
-            Output::Gate(_) if panel % 2 == 1 => s.mul(s.load(out), sum),
-            Output::Gate(Activation::Silu) => silu(s, sum),
-            Output::Gate(Activation::GeluTanh) => gelu_tanh(s, sum),
-        });
+        let outs = unsafe { self.out.column::<R>(row, self.column(panel)) };
+        macro_rules! each {
+            (|$out:ident, $sum:ident| $value:expr) => {
+                for ($out, $sum) in outs.into_iter().zip(sums) {
+                    *$out = s.lanes($value);
+                }
+            };
+        }
+        match self.output {
+            Output::Store => each!(|out, sum| sum),
+            Output::Divide(divisor) => each!(|out, sum| s.div(sum, s.splat(divisor))),
+            Output::Add(scale) => each!(|out, sum| s.add(s.load(out), s.mul(sum, s.splat(scale)))),
+            Output::Gate(_) if panel % 2 == 1 => each!(|out, sum| s.mul(s.load(out), sum)),
+            Output::Gate(Activation::Silu) => each!(|out, sum| silu(s, sum)),
+            Output::Gate(Activation::GeluTanh) => each!(|out, sum| gelu_tanh(s, sum)),
+        }
     }
 }

@@ -39,8 +39,6 @@ macro_rules! halfwise {
 impl Simd for Avx2 {
     type V = [__m256; 2];
     const NAME: &str = "AVX2";
-    // Six would leave too few registers for widening the weights.
-    const TILE_ROWS: usize = 4;
 
     #[inline(always)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {

@@ -39,7 +39,6 @@ impl Simd for Avx512 {
     const NAME: &str = "AVX-512";
     const WIDE: bool = true;
     const TILE_ROWS: usize = 12;
-    const MAX_TILE_ROWS: usize = 12;
 
     #[inline(always)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {

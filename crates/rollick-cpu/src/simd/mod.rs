@@ -25,10 +25,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const NAME: &str;
     /// A vector is one of 32 registers, so tiles can be larger, and need that for enough chains.
     const WIDE: bool = false;
-    /// The rows that a product's tile should have.
-    const TILE_ROWS: usize = 6;
     /// The most rows whose sums fit in the registers beside the weights.
-    const MAX_TILE_ROWS: usize = 6;
+    const TILE_ROWS: usize = 6;
 
     /// Runs `kernel` with this instruction set enabled.
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;

@@ -27,7 +27,6 @@ impl Simd for Portable {
     // So that the tests reach these tiles on every machine.
     const WIDE: bool = true;
     const TILE_ROWS: usize = 12;
-    const MAX_TILE_ROWS: usize = 12;
 
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()

@@ -207,6 +207,7 @@ impl<S: Simd> Product<'_, S> {
                 }
                 let mut sums = [[s.splat(0.0); P]; R];
                 accumulate(s, &mut sums, inputs, panels, ahead);
+                #[expect(clippy::needless_range_loop, reason = "it is the inner index")]
                 for p in 0..P {
                     self.finish::<R>(row, panel + p, from_fn(|r| sums[r][p]));
                 }

@@ -70,6 +70,19 @@ impl RoutedExperts {
         let Routing { layers, top_k, .. } = self.routing;
         [self.ids.len() / (layers * top_k), layers, top_k]
     }
+
+    /// Whether every id of the model fits in one byte.
+    pub fn is_narrow(&self) -> bool {
+        self.routing.num_experts <= 256
+    }
+
+    /// The ids as u8 if [`RoutedExperts::is_narrow`], and otherwise as little-endian u16.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        match self.is_narrow() {
+            true => self.ids.iter().map(|&id| id as u8).collect(),
+            false => self.ids.iter().flat_map(|id| id.to_le_bytes()).collect(),
+        }
+    }
 }
 
 /// Tokens `start..end` of a sample came from the weights with this label.

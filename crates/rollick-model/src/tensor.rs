@@ -108,10 +108,6 @@ impl<'a> Tensor<'a> {
             DType::F16 => f16::from_bits(short()).to_f32(),
         }
     }
-
-    pub fn to_f32(&self) -> Vec<f32> {
-        (0..self.rows * self.columns).map(|index| self.get(index)).collect()
-    }
 }
 
 #[cfg(test)]

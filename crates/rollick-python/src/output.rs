@@ -56,12 +56,13 @@ struct RoutedExperts {
 
 impl From<&rollick::RoutedExperts> for RoutedExperts {
     fn from(experts: &rollick::RoutedExperts) -> Self {
-        let ids = experts.ids.iter();
-        let (dtype, data) = match experts.routing.num_experts {
-            ..=256 => ("uint8", ids.map(|&id| id as u8).collect()),
-            _ => ("uint16", ids.flat_map(|id| id.to_ne_bytes()).collect()),
-        };
-        Self { data, shape: experts.shape().into(), dtype, start: experts.start }
+        let dtype = if experts.is_narrow() { "uint8" } else { "uint16" };
+        Self {
+            data: experts.to_bytes(),
+            shape: experts.shape().into(),
+            dtype,
+            start: experts.start,
+        }
     }
 }
 

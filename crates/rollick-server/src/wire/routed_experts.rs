@@ -9,13 +9,8 @@ const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
 const ALIGNMENT: usize = 64;
 
 pub(crate) fn encode(experts: &RoutedExperts) -> String {
-    let narrow = experts.routing.num_experts <= 256;
-    let mut file = header(if narrow { "|u1" } else { "<u2" }, experts.shape());
-    if narrow {
-        file.extend(experts.ids.iter().map(|&id| id as u8));
-    } else {
-        file.extend(experts.ids.iter().flat_map(|id| id.to_le_bytes()));
-    }
+    let mut file = header(if experts.is_narrow() { "|u1" } else { "<u2" }, experts.shape());
+    file.extend(experts.to_bytes());
     BASE64_STANDARD.encode(file)
 }
 

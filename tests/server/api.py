@@ -5,8 +5,16 @@ from harness import GENERATE, wait_for
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 ROUTES = [GENERATE, COMPLETIONS, CHAT]
 ABORT = "/inference/v1/abort_requests"
-CONTROL_QUERIES = ["/is_paused", "/is_sleeping", "/weight_info"]
-CONTROLS = ["/pause", "/resume", "/update_weights", "/reset_prefix_cache", "/sleep", "/wake_up"]
+CONTROL_QUERIES = ["/is_paused", "/is_sleeping", "/weight_info", "/server_info", "/get_world_size"]
+CONTROLS = [
+    "/pause",
+    "/resume",
+    "/update_weights",
+    "/reset_prefix_cache",
+    "/sleep",
+    "/wake_up",
+    "/abort_requests",
+]
 HELLO = [{"role": "user", "content": "Hello"}]
 # A sample that nobody aborts runs for longer than any test waits.
 ENDLESS = {"ignore_eos": True, "max_tokens": None}

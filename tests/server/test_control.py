@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from api import (
@@ -9,9 +11,11 @@ from api import (
     CONTROL_QUERIES,
     CONTROLS,
     ENDLESS,
+    ROUTES,
     assert_refused,
     cached_tokens,
     request,
+    wait_for_requests,
     wait_for_samples,
 )
 from harness import GENERATE, events, wait_for
@@ -171,3 +175,68 @@ def test_it_wakes_once_both_tags_have_been_named(fresh_servers, trainee, trained
     trainee.ok("/sleep", b"")
     assert trainee.ok("/wake_up?tags=kv_cache", b"") == {"status": "sleeping"}
     assert trainee.ok("/wake_up?tags=kv_cache&tags=weights", b"") == {"status": "awake"}
+
+
+def test_the_scheduling_tag_ends_a_pause_once_the_memory_is_back(trainee):
+    trainee.ok("/pause", b"")
+    trainee.ok("/sleep", b"")
+    assert trainee.ok("/wake_up?tags=scheduling&tags=weights", b"") == {"status": "sleeping"}
+    assert trainee.ok("/wake_up?tags=kv_cache", b"") == {"status": "awake"}
+    assert trainee.ok("/is_paused") == {"is_paused": True}
+    trainee.ok("/wake_up?tags=scheduling", b"")
+    assert trainee.post(SHORT)[0] == 200
+
+
+def test_a_reset_of_running_requests_drops_their_old_kv(fresh_servers, trainee, trained):
+    with under_way(trainee) as read:
+        trainee.ok("/pause?mode=keep&clear_cache=false", b"")
+        assert update(trainee, trained)[0] == 200
+        trainee.ok("/reset_prefix_cache?reset_running_requests=true", b"")
+        so_far = generated(trainee)
+        trainee.ok("/resume", b"")
+        wait_for(lambda: generated(trainee) > so_far)
+        # It does not wait for requests to end, either.
+        trainee.ok("/reset_prefix_cache?reset_running_requests=true", b"")
+        abort(trainee)
+        assert_true_to_its_versions(fresh_servers, PROMPT, read())
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_request_is_aborted_by_the_id_that_it_gave_or_with_all(trainee, route):
+    def endless(name):
+        return trainee.send(route, request(route, **ENDLESS) | {"request_id": name})
+
+    with endless("ep1") as first, endless("ep2") as second, endless("ep10") as third:
+        wait_for_requests(trainee, 3)
+        for connection, path, body in [
+            (first, ABORT, {"request_ids": ["ep1"]}),
+            (second, "/abort_requests", {"request_ids": ["ep2"]}),
+            (third, "/abort_requests", {}),
+        ]:
+            left = trainee.ok("/load")["server_load"] - 1
+            assert trainee.ok(path, body) in (None, {"status": "aborted", "aborted": 1})
+            assert json.load(connection.getresponse())["choices"][0]["finish_reason"] == "abort"
+            wait_for_requests(trainee, left)
+
+
+@pytest.mark.parametrize(("stop", "go"), [("/pause", "/resume"), ("/sleep", "/wake_up")])
+def test_a_stream_that_races_a_stop_gets_one_status(trainee, stop, go):
+    over, statuses = threading.Event(), []
+
+    def stream():
+        while not over.is_set():
+            with trainee.send(GENERATE, SHORT | {"stream": True}) as connection:
+                reply = connection.getresponse()
+                statuses.append(reply.status)
+                assert reply.status == 503 or all("choices" in chunk for chunk in events(reply))
+
+    with ThreadPoolExecutor(8) as pool:
+        streams = [pool.submit(stream) for _ in range(8)]
+        try:
+            while min(map(statuses.count, (200, 503))) < 100 and not any(s.done() for s in streams):
+                trainee.ok(stop, b"")
+                trainee.ok(go, b"")
+        finally:
+            over.set()
+    for each in streams:
+        each.result()

@@ -28,7 +28,7 @@ def test_prometheus_reads_the_counts_whatever_the_model_is_called(folder, parser
         "num_requests_waiting": 0,
         # The prompt's blocks are only cached.
         "kv_cache_usage_perc": 0,
-        "cache_config_info 16 100": 1,
+        "cache_config_info 16 100 1600": 1,
         "prompt_tokens_total": 80,
         "generation_tokens_total": 12,
         "num_preemptions_total": 0,

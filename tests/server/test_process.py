@@ -8,6 +8,7 @@ from urllib.parse import urlparse
 import pytest
 from api import ENDLESS, ended, request, wait_for_requests, wait_for_samples
 from harness import BINARY, GENERATE, PATIENCE, events, wait_for
+from split import alone, choices, fresh, prefill, pulled, watch
 
 
 def test_it_listens_on_loopback_and_names_a_port_in_use(server, folder):
@@ -72,3 +73,31 @@ def test_the_timeout_or_a_second_signal_aborts_what_still_runs(start, timeout, s
         (choice,) = json.load(whole.getresponse())["choices"]
         assert choice["finish_reason"] == "abort" and choice["token_ids"]
         assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("control", ["/pause?mode=keep", "/sleep?mode=keep"])
+def test_sigterm_aborts_at_once_what_only_a_control_call_could_finish(start, control):
+    with (
+        start("--enable-rl-control", "--shutdown-timeout", "9999") as server,
+        server.send(GENERATE, request(GENERATE, **ENDLESS)) as kept,
+    ):
+        wait_for_samples(server, 1, 0)
+        server.ok(control, b"")
+        server.process.terminate()
+        assert json.load(kept.getresponse())["choices"][0]["finish_reason"] == "abort"
+        assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("fetched", [True, False])
+def test_a_prefiller_outlives_sigterm_until_its_kv_is_fetched_or_time_is_up(
+    start_kv, decoder, server, fetched
+):
+    with start_kv("--shutdown-timeout", "9999" if fetched else "1") as prefiller:
+        body = prefill(prefiller, fresh())
+        prefiller.process.terminate()
+        wait_for(lambda: refuses_connections(prefiller))
+        if fetched:
+            risen = watch(decoder)
+            assert choices(decoder, body) == alone(server, body)
+            assert risen() == pulled(39)
+        assert prefiller.process.wait(PATIENCE) == 0

@@ -295,7 +295,8 @@ impl SamplingParams {
         require!(
             prompt_len + usize::from(!scores_only) <= context,
             "token_ids",
-            "has {prompt_len} tokens, which leaves no room in a context of {context}"
+            // Clients of vLLM search for the last of these words.
+            "has {prompt_len} tokens, which leaves no room: the maximum context length is {context} tokens"
         );
         let (least, most) = (self.min_tokens, self.max_tokens.unwrap_or(u32::MAX));
         require!(least <= most, "min_tokens", "must be at most max_tokens ({most}), got {least}");

@@ -38,6 +38,31 @@ impl FromStr for PauseMode {
     }
 }
 
+/// What a pause or a sleep means for new requests, and what ends a pause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PauseRules {
+    /// As [`PauseMode`] says. Only a resume ends a pause.
+    #[default]
+    Refuse,
+    /// What trainers assume of vLLM: new requests always wait, and waking also ends a pause.
+    Vllm,
+}
+
+/// What a wake names. Memory is taken back once wakes have named both of its parts, since an update
+/// needs neither.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WakeTags {
+    pub weights: bool,
+    pub kv_cache: bool,
+    /// Ends a pause too, unless the engine sleeps on.
+    pub scheduling: bool,
+}
+
+impl WakeTags {
+    pub const MEMORY: Self = Self { weights: true, kv_cache: true, scheduling: false };
+}
+
 /// What a sleep does with the weights. It always frees the KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SleepLevel {
@@ -80,6 +105,8 @@ pub struct Status {
     pub fingerprint: String,
     pub paused: bool,
     pub sleeping: bool,
+    /// No step will run before another control call.
+    pub halted: bool,
 }
 
 /// An operation that the engine has queued.
@@ -176,7 +203,22 @@ impl Engine {
 
     /// Takes the memory back. If that fails, the engine sleeps on.
     pub fn wake_up(&self) -> Control {
-        self.operate(Operation::Wake, Arc::default())
+        self.wake_up_tags(WakeTags::MEMORY)
+    }
+
+    /// [`Engine::wake_up`] in parts.
+    pub fn wake_up_tags(&self, tags: WakeTags) -> Control {
+        self.operate(Operation::Wake(tags), Arc::default())
+    }
+
+    /// Forgets all KV, so that requests in progress compute theirs again.
+    pub fn clear_cache(&self) -> Control {
+        self.operate(Operation::ClearCache, Arc::default())
+    }
+
+    /// Holds for the calls after it.
+    pub fn set_pause_rules(&self, rules: PauseRules) {
+        _ = self.commands.send(Command::Follow(rules));
     }
 
     fn operate(&self, operation: Operation, weights: Arc<Mutex<Option<Weights>>>) -> Control {

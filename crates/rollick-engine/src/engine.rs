@@ -8,7 +8,7 @@ use rollick_core::{
     BLOCK_SIZE, ExecutorError, Limits, Request, RequestError, RequestId, SamplingParams,
     SchedulerConfig, Stats, ValidRequest, derive_seed,
 };
-use rollick_model::{Digests, ModelExecutor, Schema};
+use rollick_model::{DType, Digests, ModelExecutor, Schema};
 use rollick_text::Tokenizer;
 
 use crate::results::Open;
@@ -26,6 +26,7 @@ pub struct Setup {
     pub schema: Arc<Schema>,
     /// Of every tensor.
     pub digests: Digests,
+    pub dtype: DType,
     pub weight_version: String,
     /// Its context is lowered if the KV cache is smaller.
     pub limits: Limits,
@@ -45,6 +46,8 @@ pub struct EngineInfo {
     pub initial_fingerprint: String,
     /// Names the arithmetic. With the same fingerprint and numerics, replay is exact.
     pub numerics: String,
+    /// The type that it held the head's weights in, when it started.
+    pub dtype: DType,
     /// The back end, in words.
     pub device: String,
     pub limits: Limits,
@@ -140,7 +143,7 @@ impl Engine {
 
     #[doc(hidden)]
     pub fn submit_with(&self, request: Request, handoff: Handoff) -> Result<Pending, EngineError> {
-        Ok(self.queue(request, false, handoff)?.0)
+        Ok(self.queue(request, None, handoff)?.0)
     }
 
     /// Queues a request whose tokens come as they are made.
@@ -154,8 +157,9 @@ impl Engine {
         request: Request,
         handoff: Handoff,
     ) -> Result<Streaming, EngineError> {
-        let (pending, decoding) = self.queue(request, true, handoff)?;
-        Ok(Streaming::new(pending, decoding))
+        let (sender, verdict) = flume::bounded(1);
+        let (pending, decoding) = self.queue(request, Some(sender), handoff)?;
+        Ok(Streaming::new(pending, decoding, verdict))
     }
 
     /// Reports on all later samples to `observer`, in place of any earlier one.
@@ -173,10 +177,11 @@ impl Engine {
         self.send(Command::ResetPrefixCache)
     }
 
+    /// A request with a `verdict` is a stream.
     fn queue(
         &self,
         request: Request,
-        streams: bool,
+        verdict: Option<flume::Sender<EngineError>>,
         handoff: Handoff,
     ) -> Result<(Pending, Option<Decoding>), EngineError> {
         let request = Arc::new(self.validate(request)?);
@@ -185,7 +190,9 @@ impl Engine {
         let id = RequestId { priority: request.priority, arrival };
         let decoding = self.tokenizer.clone().map(|tokenizer| Decoding::new(tokenizer, &request));
         let (reply, events) = flume::unbounded();
-        let open = Box::new(Open::new(&request, decoding.clone(), streams, handoff, reply));
+        let streams = verdict.is_some();
+        let mut open = Box::new(Open::new(&request, decoding.clone(), streams, handoff, reply));
+        open.verdict = verdict;
         self.send(Command::Submit { id, request, open })?;
         Ok((
             Pending { handle: AbortHandle { id, commands: self.commands.clone() }, events },
@@ -245,6 +252,7 @@ impl Setup {
                 .fingerprint(&self.digests)
                 .expect("no tensor is missing"),
             numerics: self.executor.numerics(),
+            dtype: self.dtype,
             device: self.executor.describe(),
             limits,
             max_num_seqs: self.max_num_seqs,

@@ -9,13 +9,18 @@ mod observer;
 mod output;
 mod pending;
 mod results;
+mod state;
 mod transcript;
 mod worker;
 
-pub use control::{Control, PauseMode, SleepLevel, Status, WeightUpdate, check_weight_version};
+pub use control::{
+    Control, PauseMode, PauseRules, SleepLevel, Status, WakeTags, WeightUpdate,
+    check_weight_version,
+};
 pub use engine::{Engine, EngineInfo, Setup, random_seed};
 pub use error::EngineError;
 pub use handoff::{Handoff, HeldKv, KvError, KvImport};
 pub use observer::{Observer, SampleReport};
 pub use output::{Completion, Delta, Event, RequestOutput, RoutedExperts, Routing, WeightSpan};
 pub use pending::{AbortHandle, Pending, Streaming};
+pub use rollick_model::DType;

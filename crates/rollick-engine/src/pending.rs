@@ -92,11 +92,21 @@ pub struct Streaming {
     pending: Pending,
     decoding: Option<Decoding>,
     texts: HashMap<usize, Option<TextStream>>,
+    verdict: flume::Receiver<EngineError>,
 }
 
 impl Streaming {
-    pub(crate) fn new(pending: Pending, decoding: Option<Decoding>) -> Self {
-        Self { pending, decoding, texts: HashMap::new() }
+    pub(crate) fn new(
+        pending: Pending,
+        decoding: Option<Decoding>,
+        verdict: flume::Receiver<EngineError>,
+    ) -> Self {
+        Self { pending, decoding, texts: HashMap::new(), verdict }
+    }
+
+    /// Waits until the engine has taken the request. A pause or a sleep cannot refuse it after that.
+    pub async fn accepted(&self) -> Result<(), EngineError> {
+        self.verdict.recv_async().await.map_or(Ok(()), Err)
     }
 
     /// The next event, up to [`Event::Done`] or an error.

@@ -44,6 +44,8 @@ pub(crate) struct Open {
     streams: bool,
     handoff: Handoff,
     reply: Reply,
+    /// A stream hears here of a refusal. Dropping it says that there is none.
+    pub verdict: Option<flume::Sender<EngineError>>,
 }
 
 impl Open {
@@ -82,10 +84,12 @@ impl Open {
             streams,
             handoff,
             reply,
+            verdict: None,
         }
     }
 
     pub fn refuse(self, error: EngineError) {
+        _ = self.verdict.map(|verdict| verdict.send(error.clone()));
         _ = self.reply.send(Err(error));
     }
 }
@@ -114,7 +118,7 @@ impl Results {
     }
 
     pub fn open(&mut self, id: RequestId, open: Open) {
-        self.open.insert(id, open);
+        self.open.insert(id, Open { verdict: None, ..open });
     }
 
     pub fn open_requests(&self) -> Vec<RequestId> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use axum::http::StatusCode;
-use rollick_engine::Engine;
+use rollick_engine::{Engine, PauseRules};
 use rollick_text::Tokenizer;
 
 use crate::ServerConfig;
@@ -36,6 +36,9 @@ impl App {
         let metrics = Arc::new(Metrics::new());
         // An engine that has already failed says so at /health.
         _ = engine.observe(metrics.clone());
+        if config.trainer.is_some() {
+            engine.set_pause_rules(PauseRules::Vllm);
+        }
         let queue = Arc::new(Queue::new(config.max_queued_samples as usize));
         let (controls, warned) = Default::default();
         Self { engine, config, model_name, queue, metrics, transport, controls, warned }

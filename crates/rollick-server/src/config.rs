@@ -1,10 +1,11 @@
 //! The server's settings, which are also its flags.
 
-use clap::builder::NonEmptyStringValueParser;
+use clap::builder::{ArgPredicate, NonEmptyStringValueParser};
 use clap::value_parser;
 use rollick_core::LogprobsMode;
 
 use crate::kv::KvConfig;
+use crate::trainer::Trainer;
 
 #[derive(Clone, clap::Args)]
 #[command(about = None, long_about = None)]
@@ -22,11 +23,16 @@ pub struct ServerConfig {
     /// The name that requests call the model by (default: MODEL)
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
-    /// The logprobs of requests that do not choose: raw, processed or scaled
+    /// Behave as this trainer assumes of its engine; implies --enable-rl-control
+    #[arg(long, value_name = "NAME")]
+    pub(crate) trainer: Option<Trainer>,
+    /// The logprobs of requests that do not choose: raw, processed or scaled (--trainer changes
+    /// the default)
     #[arg(long, value_name = "MODE", default_value = "raw", value_parser = parse_mode)]
+    #[arg(default_value_if("trainer", ArgPredicate::IsPresent, "processed"))]
     pub logprobs_mode: LogprobsMode,
     /// Return the sampling mask of every token request that has one, unless it declines
-    #[arg(long)]
+    #[arg(long, default_value_if("trainer", "trl", "true"))]
     pub return_sampling_mask: bool,
     /// The most samples in unanswered requests; past that, requests get 503
     #[arg(long, value_name = "N", default_value_t = 131_072, value_parser = value_parser!(u32).range(1..=1 << 24))]
@@ -35,7 +41,7 @@ pub struct ServerConfig {
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     pub shutdown_timeout: u32,
     /// Let clients pause the server, put it to sleep, and load weights from its file system
-    #[arg(long)]
+    #[arg(long, default_value_if("trainer", ArgPredicate::IsPresent, "true"))]
     pub enable_rl_control: bool,
     #[command(flatten)]
     pub(crate) kv: KvConfig,

@@ -83,8 +83,7 @@ pub(crate) async fn run<D: Dialect>(
     envelope.read_headers(&headers)?;
     let options = envelope.stream_options()?;
     for request in &mut requests {
-        request.priority = envelope.priority.unwrap_or(0);
-        request.cache_salt = envelope.cache_salt.clone();
+        envelope.fill_in(request);
         if options.is_some() && request.params.prompt_logprobs.is_some() {
             return Err(ApiError::bad_request("prompt_logprobs", "cannot be streamed"));
         }
@@ -102,6 +101,8 @@ pub(crate) async fn run<D: Dialect>(
             .collect();
         let streams = streams.map_err(refusal)?;
         place.register(streams.iter().map(Streaming::abort_handle).collect());
+        // A pause that overtakes the request must be its status, and not an event after a 200.
+        try_join_all(streams.iter().map(Streaming::accepted)).await?;
         Chunks::new(dialect, identity, options, (prompts, n), streams, place).into_response()
     } else {
         let pending: Result<Vec<_>, _> = zip(requests, handoffs)

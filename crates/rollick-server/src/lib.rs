@@ -12,7 +12,9 @@ mod metrics;
 mod queue;
 mod routes;
 mod server;
+mod shutdown;
 mod stats_log;
+mod trainer;
 mod wire;
 
 pub use config::ServerConfig;

@@ -135,8 +135,13 @@ impl Metrics {
             registry.register(name, help, histogram.clone());
         }
         let cache = Family::<_, Gauge>::default();
-        let blocks = engine.info().kv_cache_tokens / BLOCK_SIZE;
-        cache.get_or_create(&[("block_size", BLOCK_SIZE), ("num_gpu_blocks", blocks)]).set(1);
+        let tokens = engine.info().kv_cache_tokens;
+        let sizes = [
+            ("block_size", BLOCK_SIZE),
+            ("num_gpu_blocks", tokens / BLOCK_SIZE),
+            ("kv_cache_size_tokens", tokens),
+        ];
+        cache.get_or_create(&sizes).set(1);
         registry.register("vllm:cache_config_info", "The KV cache's size", cache);
         app.transport.iter().for_each(|transport| transport.stats.register(&mut registry));
 

@@ -74,19 +74,23 @@ impl Queue {
         self.lock().jobs.len()
     }
 
-    pub fn abort(&self, id: &str) {
-        let state = self.lock();
-        let jobs = state.jobs.range((id.to_owned(), 0)..=(id.to_owned(), u64::MAX));
-        jobs.flat_map(|(_, handles)| handles).for_each(AbortHandle::abort);
+    /// Returns how many jobs have that id.
+    pub fn abort(&self, id: &str) -> usize {
+        let ids = (id.to_owned(), 0)..=(id.to_owned(), u64::MAX);
+        abort(self.lock().jobs.range(ids).map(|(_, handles)| handles))
     }
 
-    pub fn abort_all(&self) {
-        self.lock().jobs.values().flatten().for_each(AbortHandle::abort);
+    pub fn abort_all(&self) -> usize {
+        abort(self.lock().jobs.values())
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("no holder panics")
     }
+}
+
+fn abort<'a>(jobs: impl Iterator<Item = &'a Vec<AbortHandle>>) -> usize {
+    jobs.inspect(|handles| handles.iter().for_each(AbortHandle::abort)).count()
 }
 
 impl Place {

@@ -4,7 +4,6 @@ use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::serve::ListenerExt;
 use rollick_engine::Engine;
@@ -12,18 +11,15 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout};
 
 use crate::app::App;
 use crate::kv::{self, Transport};
-use crate::{ServerConfig, routes, stats_log};
+use crate::{ServerConfig, routes, shutdown, stats_log};
 
 /// A trainer opens thousands of connections at once.
 const BACKLOG: u32 = 16_384;
 /// Threads that parse, tokenize and write replies. The bound keeps large bodies from piling up.
 const MAX_BLOCKING_THREADS: usize = 8;
-/// How long aborted requests have to send their replies.
-const LAST_REPLIES: Duration = Duration::from_secs(5);
 
 /// Bound ports, waiting for their engine.
 pub struct Server {
@@ -114,15 +110,5 @@ async fn serve(listener: TcpListener, app: Arc<App>) -> io::Result<()> {
         () = signalled() => drop(close),
     }
 
-    let seconds = app.config.shutdown_timeout;
-    tracing::info!("shutting down; {} requests have {seconds} s to finish", app.queue.jobs());
-    tokio::select! {
-        result = &mut server => return result,
-        () = sleep(Duration::from_secs(seconds.into())) => {}
-        () = signalled() => {}
-    }
-    tracing::warn!("aborting {} requests", app.queue.jobs());
-    app.queue.abort_all();
-    // A client that does not read cannot keep the process alive.
-    timeout(LAST_REPLIES, server).await.unwrap_or(Ok(()))
+    shutdown::drain(&app, server, signalled()).await
 }

@@ -9,7 +9,7 @@ pub enum TextError {
     Load { path: PathBuf, reason: String },
     #[error("cannot encode the text: {0}")]
     Encode(String),
-    #[error("the text has {bytes} bytes, far past the context; the limit is {most}")]
+    #[error("the text has {bytes} bytes, far past the maximum context length; the limit is {most}")]
     TooLong { bytes: usize, most: usize },
     #[error("cannot decode token {id}: {reason}")]
     Decode { id: u32, reason: String },

@@ -73,8 +73,8 @@ pub use rollick_core::{
 };
 pub use rollick_engine::{
     AbortHandle, Completion, Control, Delta, Engine, EngineError, EngineInfo, Event, Observer,
-    PauseMode, Pending, RequestOutput, RoutedExperts, Routing, SampleReport, SleepLevel, Status,
-    Streaming, WeightSpan, WeightUpdate, random_seed,
+    PauseMode, PauseRules, Pending, RequestOutput, RoutedExperts, Routing, SampleReport,
+    SleepLevel, Status, Streaming, WakeTags, WeightSpan, WeightUpdate, random_seed,
 };
 pub use rollick_model::{DType, ModelError, NamedTensor, WeightError};
 pub use rollick_text::{ChatOptions, TextError, Tokenizer, ToolFormat};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rollick_core::{BLOCK_SIZE, Limits};
 use rollick_engine::{Engine, Setup, check_weight_version};
-use rollick_model::{Model, ModelConfig, ModelError, NamedTensor};
+use rollick_model::{DType, Model, ModelConfig, ModelError, NamedTensor};
 use rollick_text::{TextError, Tokenizer};
 
 use crate::backend::{Backend, Sizes};
@@ -66,6 +66,8 @@ fn setup(
     let sizes = backend.sizes(config, shape)?;
     let Sizes { max_model_len, max_num_seqs, max_rows, .. } = sizes;
     let tokenizer = Tokenizer::load(dir)?;
+    let stored = model.schema.decoder(&model.weights).head().dtype();
+    let dtype = stored.filter(|_| !backend.is_gpu()).unwrap_or(DType::Bf16);
     let executor = backend.executor(model, config, &sizes)?;
     let eos_token_ids = eos_token_ids(shape, tokenizer.as_ref());
     Ok(Setup {
@@ -74,6 +76,7 @@ fn setup(
         model: name,
         schema: Arc::new(model.schema.clone()),
         digests: model.weights.digests.clone(),
+        dtype,
         weight_version,
         limits: Limits { vocab_size: shape.vocab_size, max_model_len, eos_token_ids },
         max_num_seqs,

@@ -1,6 +1,8 @@
 //! The engine's thread.
 
 mod operations;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, Sender};
@@ -13,7 +15,8 @@ use self::operations::Operations;
 pub(crate) use self::operations::{Done, Operation};
 use crate::holds::{Holds, Outcome};
 use crate::results::{Open, Results};
-use crate::{EngineError, Observer, Setup, Status};
+use crate::state::{Event, State};
+use crate::{EngineError, Observer, PauseRules, Setup, Status};
 
 pub(crate) enum Command {
     Submit {
@@ -28,6 +31,7 @@ pub(crate) enum Command {
     /// An update has been withdrawn.
     Withdraw,
     ResetPrefixCache,
+    Follow(PauseRules),
     Observe(Arc<dyn Observer>),
     Shutdown,
 }
@@ -58,6 +62,9 @@ pub(crate) struct Worker {
     schema: Arc<Schema>,
     /// Of the tensors that the executor has.
     digests: Digests,
+    /// Their fingerprint, or the name of a tensor that a sleep dropped.
+    fingerprint: Result<String, String>,
+    state: State,
     operations: Operations,
     /// Requests that came during a pause, or after an operation that has yet to run. Each has the
     /// number of the last operation before it.
@@ -76,11 +83,14 @@ impl Worker {
             executor: setup.executor,
             schema: setup.schema,
             digests: setup.digests,
+            fingerprint: Ok(String::new()),
+            state: State::default(),
             operations: Operations::default(),
             held: BTreeMap::new(),
             held_samples: 0,
             board,
         };
+        worker.identify_weights();
         worker.announce();
         worker
     }
@@ -97,19 +107,25 @@ impl Worker {
                 }
                 self.take(command);
             }
-            self.operate()?;
-            self.plan()?;
-            if !self.scheduler.awaits_output() && self.operations.will_drop_kv() {
-                // Its requests cannot run, and may lack only the blocks of exports that it will drop.
-                self.results.holds.revoke_exports(&mut self.scheduler);
-                self.plan()?;
-            }
-            busy = self.scheduler.awaits_output();
-            if busy {
-                self.scheduler.update(self.executor.collect()?, &mut self.results);
-            }
-            self.deliver();
+            busy = self.turn()?;
         }
+    }
+
+    /// Does what is due, and then one step. False if there was none to do.
+    fn turn(&mut self) -> Result<bool, ExecutorError> {
+        self.operate()?;
+        self.plan()?;
+        if !self.scheduler.awaits_output() && self.operations.will_drop_kv() {
+            // Its requests cannot run, and may lack only the blocks of exports that it will drop.
+            self.results.holds.revoke_exports(&mut self.scheduler);
+            self.plan()?;
+        }
+        let busy = self.scheduler.awaits_output();
+        if busy {
+            self.scheduler.update(self.executor.collect()?, &mut self.results);
+        }
+        self.deliver();
+        Ok(busy)
     }
 
     fn plan(&mut self) -> Result<(), ExecutorError> {
@@ -135,6 +151,10 @@ impl Worker {
             Command::Operate(operation, done) => self.accept(operation, done),
             Command::Withdraw => self.operations.forget_withdrawn(),
             Command::ResetPrefixCache => self.scheduler.reset_prefix_cache(),
+            Command::Follow(rules) => {
+                self.apply(Event::Rules(rules));
+                self.announce();
+            }
             Command::Observe(observer) => self.results.observer = Some(observer),
             Command::Shutdown => unreachable!("it ends the loop"),
         }
@@ -145,7 +165,7 @@ impl Worker {
             return open.refuse(refusal);
         }
         self.results.open(id, open);
-        if self.operations.holds_requests() {
+        if self.holds_requests() {
             self.held_samples += request.n as usize;
             self.held.insert(id, (self.operations.accepted, request));
         } else {

@@ -1,7 +1,7 @@
-//! Pauses, updates and sleeps.
+//! Carries out pauses, updates and sleeps.
 //!
-//! An operation changes what the engine accepts as soon as it comes. It then waits, in order, for
-//! quiet: no plan in flight, and either no request or all of them frozen.
+//! An operation changes the state as soon as it comes. It then waits, in order, for quiet: no plan
+//! in flight, and either no request or no step allowed.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,8 @@ use rollick_core::ExecutorError;
 use rollick_model::Weights;
 
 use super::Worker;
-use crate::{EngineError, PauseMode, SleepLevel, Status};
+use crate::state::Event;
+use crate::{EngineError, PauseMode, SleepLevel, Status, WakeTags};
 
 pub(crate) type Done = flume::Sender<Result<(), EngineError>>;
 
@@ -29,7 +30,8 @@ pub(crate) enum Operation {
         level: SleepLevel,
         mode: PauseMode,
     },
-    Wake,
+    Wake(WakeTags),
+    ClearCache,
 }
 
 struct Queued {
@@ -38,24 +40,15 @@ struct Queued {
     done: Done,
 }
 
+/// The operations that wait for their turn.
 #[derive(Default)]
 pub(super) struct Operations {
     /// The number of the last one that was queued.
     pub accepted: u64,
     queue: VecDeque<Queued>,
-    pause: Option<PauseMode>,
-    sleep: Option<PauseMode>,
-    /// The executor has freed its memory.
-    offloaded: bool,
-    /// A tensor that a sleep dropped and no update has brought back.
-    missing: Option<String>,
 }
 
 impl Operations {
-    pub fn holds_requests(&self) -> bool {
-        !self.queue.is_empty() || self.pause.is_some() || self.sleep.is_some()
-    }
-
     pub fn will_drop_kv(&self) -> bool {
         self.queue.iter().any(|queued| {
             matches!(queued.operation, Operation::Update { .. } | Operation::Sleep { .. })
@@ -69,6 +62,12 @@ impl Operations {
         });
     }
 
+    /// The next one does not wait for requests to finish.
+    fn is_urgent(&self) -> bool {
+        let next = self.queue.front().map(|queued| &queued.operation);
+        matches!(next, Some(Operation::Wake(_) | Operation::ClearCache))
+    }
+
     fn call_off_pauses(&mut self, chosen: impl Fn(PauseMode) -> bool) {
         self.queue.retain(|Queued { operation, done, .. }| {
             let off = matches!(operation, &Operation::Pause { mode, .. } if chosen(mode));
@@ -76,48 +75,44 @@ impl Operations {
             !off
         });
     }
-
-    fn refusal(&self) -> Option<EngineError> {
-        match (self.pause, self.sleep) {
-            (_, Some(PauseMode::Abort | PauseMode::Wait)) => Some(EngineError::Asleep),
-            (Some(PauseMode::Abort | PauseMode::Wait), _) => Some(EngineError::Paused),
-            (None, None) => self.missing.clone().map(EngineError::NoWeights),
-            _ => None,
-        }
-    }
 }
 
 impl Worker {
     /// No step may be planned.
     pub(super) fn frozen(&self) -> bool {
-        let Operations { pause, sleep, offloaded, missing, .. } = &self.operations;
-        [pause, sleep].contains(&&Some(PauseMode::Keep)) || *offloaded || missing.is_some()
+        !self.state.may_step() || self.operations.is_urgent()
+    }
+
+    /// A new request may not start yet.
+    pub(super) fn holds_requests(&self) -> bool {
+        !self.operations.queue.is_empty() || self.state.is_paused() || self.state.is_sleeping()
     }
 
     pub(super) fn accept(&mut self, operation: Operation, done: Done) {
-        let operations = &mut self.operations;
-        let mode = match operation {
-            Operation::Pause { mode, .. } => {
-                if mode == PauseMode::Keep {
-                    operations.call_off_pauses(|earlier| earlier == PauseMode::Wait);
-                }
-                Some(*operations.pause.insert(mode))
-            }
-            Operation::Sleep { mode, .. } => Some(*operations.sleep.insert(mode)),
-            Operation::Update { .. } | Operation::Wake => None,
-            // It cannot wait for quiet, which is what it calls off.
-            Operation::Resume => {
-                operations.pause = None;
-                operations.call_off_pauses(|_| true);
-                return self.answer(&done, Ok(()));
-            }
+        let (event, mode) = match operation {
+            Operation::Pause { mode, .. } => (Some(Event::Pause(mode)), Some(mode)),
+            Operation::Sleep { mode, .. } => (Some(Event::Sleep(mode)), Some(mode)),
+            Operation::Resume => (Some(Event::Resume), None),
+            Operation::Wake(tags) => (Some(Event::Wake(tags)), None),
+            Operation::Update { .. } | Operation::ClearCache => (None, None),
         };
-        // Waking an engine that is awake must not wait for its requests.
-        if matches!(operation, Operation::Wake) && operations.sleep.is_none() {
-            return self.answer(&done, Ok(()));
+        event.into_iter().for_each(|event| self.apply(event));
+        match operation {
+            Operation::Pause { mode: PauseMode::Keep, .. } => {
+                self.operations.call_off_pauses(|earlier| earlier == PauseMode::Wait);
+            }
+            _ if !self.state.is_paused() => self.operations.call_off_pauses(|_| true),
+            _ => {}
         }
-        operations.accepted += 1;
-        operations.queue.push_back(Queued { number: operations.accepted, operation, done });
+        // These have nothing left to do, and must not wait for requests.
+        match operation {
+            Operation::Resume => return self.answer(&done, Ok(())),
+            Operation::Wake(_) if !self.state.is_waking() => return self.answer(&done, Ok(())),
+            _ => {}
+        }
+        let Operations { accepted, queue } = &mut self.operations;
+        *accepted += 1;
+        queue.push_back(Queued { number: *accepted, operation, done });
         if mode == Some(PauseMode::Abort) {
             self.results.open_requests().into_iter().for_each(|id| self.abort(id));
         }
@@ -134,56 +129,68 @@ impl Worker {
         {
             let mut outcome = Ok(());
             match operation {
-                Operation::Pause { clear_cache: true, .. } => self.scheduler.suspend_all(),
-                Operation::Pause { .. } | Operation::Resume => {}
+                Operation::Pause { clear_cache, .. } => {
+                    self.apply(Event::Paused);
+                    if clear_cache {
+                        self.scheduler.suspend_all();
+                    }
+                }
+                Operation::Resume => unreachable!("it is never queued"),
                 Operation::Update { weights, version } => {
                     if let Some(weights) = &*weights.lock().expect("its caller only takes it") {
                         self.update(weights, version)?;
                     }
                 }
-                Operation::Sleep { level, mode } => self.sleep(level, mode)?,
-                Operation::Wake => outcome = self.wake(),
+                Operation::Sleep { level, .. } => self.sleep(level)?,
+                Operation::Wake(_) => outcome = self.wake(),
+                Operation::ClearCache => self.scheduler.suspend_all(),
             }
             self.answer(&done, outcome);
         }
-        if !self.operations.holds_requests() {
+        if !self.holds_requests() {
             self.start_held(u64::MAX);
         }
         Ok(())
+    }
+
+    pub(super) fn apply(&mut self, event: Event) {
+        self.state = self.state.after(event);
     }
 
     fn update(&mut self, weights: &Weights, version: Option<String>) -> Result<(), ExecutorError> {
         self.results.holds.revoke_all(&mut self.scheduler);
         self.executor.write_weights(&self.schema.decoder(weights))?;
         self.digests.extend(weights.digests.clone());
+        self.identify_weights();
         self.scheduler.weights_changed(&mut self.results);
-        let fingerprint = || self.schema.fingerprint(&self.digests).unwrap_or_default();
+        let fingerprint = || self.fingerprint.clone().unwrap_or_default();
         self.results.weight_version = version.unwrap_or_else(fingerprint).into();
         Ok(())
     }
 
-    fn sleep(&mut self, level: SleepLevel, mode: PauseMode) -> Result<(), ExecutorError> {
+    fn sleep(&mut self, level: SleepLevel) -> Result<(), ExecutorError> {
         self.results.holds.revoke_all(&mut self.scheduler);
         self.results.holds.source = None;
         self.scheduler.empty_cache();
-        (self.operations.sleep, self.operations.offloaded) = (Some(mode), true);
+        self.apply(Event::Slept);
         if level == SleepLevel::Discard {
             self.digests.clear();
+            self.identify_weights();
         }
         self.executor.sleep(level == SleepLevel::Offload)
     }
 
     fn wake(&mut self) -> Result<(), EngineError> {
-        if self.operations.offloaded {
+        if self.state.is_freed() {
             self.executor.wake().map_err(|error| EngineError::Wake(error.to_string()))?;
         }
-        // A sleep that came after this call already holds.
-        let next = self.operations.queue.iter().find_map(|queued| match queued.operation {
-            Operation::Sleep { mode, .. } => Some(mode),
-            _ => None,
-        });
-        (self.operations.sleep, self.operations.offloaded) = (next, false);
+        self.apply(Event::Woke);
         Ok(())
+    }
+
+    pub(super) fn identify_weights(&mut self) {
+        self.fingerprint = self.schema.fingerprint(&self.digests).map_err(String::from);
+        self.apply(Event::Weights { whole: self.fingerprint.is_ok() });
     }
 
     /// A caller with an answer sees the state and the aborts that it brought.
@@ -195,19 +202,18 @@ impl Worker {
 
     /// Tells callers, and later transfers, what the engine now is.
     pub(super) fn announce(&mut self) {
-        let (operations, fingerprint) =
-            (&mut self.operations, self.schema.fingerprint(&self.digests));
-        operations.missing = fingerprint.as_ref().err().map(|&name| name.into());
-        let fingerprint = fingerprint.unwrap_or_default();
-        let store = (!operations.offloaded).then(|| self.executor.kv_store());
-        self.results.holds.source = store.map(|store| (store, fingerprint.as_str().into()));
+        let (state, fingerprint) = (self.state, self.fingerprint.as_deref().unwrap_or_default());
+        let store = (!state.is_freed()).then(|| self.executor.kv_store());
+        self.results.holds.source = store.map(|store| (store, fingerprint.into()));
+        let missing = self.fingerprint.as_ref().err().map_or("", String::as_str);
         let mut board = self.board.lock();
-        board.refusal = operations.refusal();
+        board.refusal = state.refusal().map(|refusal| refusal.error(missing));
         board.status = Status {
             weight_version: self.results.weight_version.clone(),
-            fingerprint,
-            paused: operations.pause.is_some(),
-            sleeping: operations.sleep.is_some(),
+            fingerprint: fingerprint.into(),
+            paused: state.is_paused(),
+            sleeping: state.is_sleeping(),
+            halted: !state.may_step(),
         };
     }
 }

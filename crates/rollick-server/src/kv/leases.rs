@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use rollick_engine::HeldKv;
 use tokio::time::Instant;
@@ -16,32 +16,49 @@ pub(super) struct Lease {
 }
 
 #[derive(Default)]
-pub(super) struct Leases(Mutex<BTreeMap<Claim, Lease>>);
+pub(crate) struct Leases {
+    unclaimed: Mutex<BTreeMap<Claim, Lease>>,
+    /// Those that a decoder's connection has taken.
+    claimed: Mutex<Vec<Weak<HeldKv>>>,
+}
 
 fn of_ticket(secret: Secret) -> RangeInclusive<Claim> {
     Claim { secret, prompt: 0 }..=Claim { secret, prompt: ALL_PROMPTS }
 }
 
 impl Leases {
-    pub fn insert(&self, claim: Claim, lease: Lease) {
+    pub(super) fn insert(&self, claim: Claim, lease: Lease) {
         self.lock().insert(claim, lease);
     }
 
     /// A lease can be taken once.
-    pub fn take(&self, claim: Claim) -> Option<Lease> {
-        self.lock().remove(&claim)
+    pub(super) fn take(&self, claim: Claim) -> Option<Lease> {
+        let mut unclaimed = self.lock();
+        let lease = unclaimed.remove(&claim)?;
+        let mut claimed = self.claimed.lock().expect("no holder panics");
+        claimed.retain(|kv| kv.strong_count() > 0);
+        claimed.push(Arc::downgrade(&lease.kv));
+        Some(lease)
     }
 
-    pub fn renew(&self, secret: Secret, expiry: Instant) {
+    /// Whether a decoder could still fetch any KV.
+    pub fn any_open(&self) -> bool {
+        let unclaimed = self.lock();
+        let claimed = self.claimed.lock().expect("no holder panics");
+        let all = unclaimed.values().map(|lease| lease.kv.clone());
+        all.chain(claimed.iter().filter_map(Weak::upgrade)).any(|kv| !kv.is_revoked())
+    }
+
+    pub(super) fn renew(&self, secret: Secret, expiry: Instant) {
         self.lock().range_mut(of_ticket(secret)).for_each(|(_, lease)| lease.expiry = expiry);
     }
 
-    pub fn release(&self, secret: Secret) {
+    pub(super) fn release(&self, secret: Secret) {
         self.lock().extract_if(of_ticket(secret), |_, _| true).for_each(drop);
     }
 
     /// Waits until the lease is gone. True if it was still here at its expiry.
-    pub async fn expire(&self, claim: Claim) -> bool {
+    pub(super) async fn expire(&self, claim: Claim) -> bool {
         loop {
             let Some(expiry) = self.lock().get(&claim).map(|lease| lease.expiry) else {
                 return false;
@@ -54,6 +71,6 @@ impl Leases {
     }
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<Claim, Lease>> {
-        self.0.lock().expect("no holder panics")
+        self.unclaimed.lock().expect("no holder panics")
     }
 }

@@ -27,7 +27,7 @@ pub(crate) struct Transport {
     pub port: u16,
     pub engine_id: String,
     numerics: String,
-    leases: Leases,
+    pub leases: Leases,
     pub stats: TransferStats,
 }
 

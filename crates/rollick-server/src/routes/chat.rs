@@ -23,6 +23,8 @@ use crate::wire::kv_transfer::KvTransferParams;
 use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
 
+pub(super) const ID_PREFIX: &str = "chatcmpl-";
+
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it describes the body, whose parts are taken one by one")]
 struct ChatRequest {
@@ -269,7 +271,7 @@ impl Chat {
 impl Dialect for Chat {
     type Choice = ChatChoice;
     type Reply = ChatResponse;
-    const ID_PREFIX: &str = "chatcmpl-";
+    const ID_PREFIX: &str = ID_PREFIX;
     const PARAM_NAMES: &[(&str, &str)] = &[("token_ids", "messages"), ("logprobs", "top_logprobs")];
 
     fn choice(&mut self, piece: Piece) -> Result<ChatChoice, ApiError> {

@@ -22,6 +22,8 @@ use crate::wire::logprobs::{InOrder, PromptLogprobs, Spelling, ranked};
 use crate::wire::prompts::{self, Prompts};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
 
+pub(super) const ID_PREFIX: &str = "cmpl-";
+
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it describes the body, whose parts are taken one by one")]
 struct CompletionRequest {
@@ -224,7 +226,7 @@ impl Completions {
 impl Dialect for Completions {
     type Choice = CompletionChoice;
     type Reply = CompletionResponse;
-    const ID_PREFIX: &str = "cmpl-";
+    const ID_PREFIX: &str = ID_PREFIX;
     const PARAM_NAMES: &[(&str, &str)] = &[("token_ids", "prompt")];
 
     fn choice(&mut self, piece: Piece) -> Result<CompletionChoice, ApiError> {

@@ -8,7 +8,7 @@ use axum::extract::{RawQuery, Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
-use rollick_engine::{EngineError, PauseMode, SleepLevel, WeightUpdate};
+use rollick_engine::{EngineError, PauseMode, SleepLevel, WakeTags, WeightUpdate};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
@@ -27,8 +27,6 @@ type Reply = Result<(HeaderMap, Json<Value>), ApiError>;
 pub(crate) struct Controls {
     /// Updates go one at a time, so that retries neither reorder nor multiply them in memory.
     updating: tokio::sync::Mutex<()>,
-    /// The tags that have been woken since the last sleep.
-    woken: std::sync::Mutex<Vec<Tag>>,
 }
 
 pub(super) async fn require_flag(
@@ -122,7 +120,7 @@ pub(super) async fn update_weights(
         return Err(ApiError::new(StatusCode::BAD_REQUEST, None, message));
     }
     let read = |_: &App, fields: &mut Fields| match fields.take::<ForeignUpdate>()?.update_info {
-        Some(_) => Err(ApiError::bad_request("update_info", "is not supported; send weight_dir")),
+        Some(_) => Err(super::trainers::refuse_update_info()),
         None => fields.take(),
     };
     let (ignored, request) = body.parse(app.clone(), read).await?;
@@ -162,14 +160,24 @@ pub(super) async fn weight_info(State(app): State<Arc<App>>) -> Json<Value> {
     Json(json!({"weight_version": *status.weight_version, "fingerprint": status.fingerprint}))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct ResetOptions {
+    /// Has the requests in progress compute their KV again.
+    reset_running_requests: Option<bool>,
+}
+
 /// Forget every cached prefix
-#[utoipa::path(post, path = "/reset_prefix_cache", responses(
+#[utoipa::path(post, path = "/reset_prefix_cache", params(ResetOptions), responses(
     (status = 200, description = "`success`", body = Object),
     (status = "default", description = "A refusal", body = ApiError),
 ))]
 pub(super) async fn reset_prefix_cache(State(app): State<Arc<App>>, options: Options) -> Reply {
-    let (ignored, NoOptions {}) = options.parse(&app).await?;
-    app.engine.reset_prefix_cache()?;
+    let (ignored, ResetOptions { reset_running_requests }) = options.parse(&app).await?;
+    match reset_running_requests {
+        Some(true) => app.engine.clear_cache().done().await?,
+        _ => app.engine.reset_prefix_cache()?,
+    }
     Ok((ignored, Json(json!({"success": true}))))
 }
 
@@ -192,7 +200,6 @@ pub(super) async fn sleep(State(app): State<Arc<App>>, options: Options) -> Repl
     let (number, mode) = (level.unwrap_or(1), pause_mode(mode)?);
     let level =
         SleepLevel::try_from(number).map_err(|problem| ApiError::bad_request("level", &problem))?;
-    app.controls.woken.lock().expect("no holder panics").clear();
     app.engine.sleep(level, mode).done().await?;
     Ok((ignored, Json(json!({"status": "sleeping", "level": number}))))
 }
@@ -202,12 +209,14 @@ pub(super) async fn sleep(State(app): State<Arc<App>>, options: Options) -> Repl
 enum Tag {
     Weights,
     KvCache,
+    Scheduling,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct WakeOptions {
-    /// Memory is taken once both have been named, since an update needs neither. The default is both.
+    /// Memory is taken once `weights` and `kv_cache` have been named, which is the default.
+    /// `scheduling` also ends a pause.
     #[param(inline)]
     tags: Option<Vec<Tag>>,
 }
@@ -219,17 +228,12 @@ struct WakeOptions {
 ))]
 pub(super) async fn wake_up(State(app): State<Arc<App>>, options: Options) -> Reply {
     let (ignored, WakeOptions { tags }) = options.parse(&app).await?;
-    let both = [Tag::Weights, Tag::KvCache];
-    let complete = {
-        let (tags, mut woken) =
-            (tags.unwrap_or_default(), app.controls.woken.lock().expect("no holder panics"));
-        let named = |tag: &Tag| tags.is_empty() || tags.contains(tag) || woken.contains(tag);
-        *woken = both.into_iter().filter(named).collect();
-        *woken == both
-    };
-    if complete {
-        app.engine.wake_up().done().await?;
-    }
+    let tags = tags.filter(|tags| !tags.is_empty()).map_or(WakeTags::MEMORY, |tags| WakeTags {
+        weights: tags.contains(&Tag::Weights),
+        kv_cache: tags.contains(&Tag::KvCache),
+        scheduling: tags.contains(&Tag::Scheduling),
+    });
+    app.engine.wake_up_tags(tags).done().await?;
     let status = if app.engine.status().sleeping { "sleeping" } else { "awake" };
     Ok((ignored, Json(json!({"status": status}))))
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::HeaderMap;
 use axum::response::Response;
 use rollick_core::{Request, SamplingParams, Token};
 use serde::{Deserialize, Serialize, Serializer};
@@ -13,11 +12,13 @@ use crate::app::App;
 use crate::error::ApiError;
 use crate::job::{self, Dialect, Job, Piece};
 use crate::wire::body::Body;
-use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Strings, Usage};
+use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Usage};
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::{KvField, KvTransferParams};
 use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
 use crate::wire::sampling::{Sampling, top_count};
+
+pub(super) const ID_PREFIX: &str = "generate-tokens-";
 
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it describes the body, whose parts are taken one by one")]
@@ -154,7 +155,7 @@ struct Tokens {
 impl Dialect for Tokens {
     type Choice = GenerateChoice;
     type Reply = GenerateResponse;
-    const ID_PREFIX: &str = "generate-tokens-";
+    const ID_PREFIX: &str = ID_PREFIX;
     const KV_PATH: &[&str] = &["sampling_params", "extra_args"];
 
     fn choice(&mut self, piece: Piece) -> Result<GenerateChoice, ApiError> {
@@ -211,29 +212,4 @@ impl Dialect for Tokens {
             kv_transfer_params,
         }
     }
-}
-
-#[derive(Deserialize, ToSchema)]
-struct AbortRequest {
-    /// The ids of replies, on any route. On the token route the prefix may be left out.
-    request_ids: Strings,
-}
-
-/// Abort requests by id
-#[utoipa::path(post, path = "/inference/v1/abort_requests", request_body = AbortRequest, responses(
-    (status = 200, description = "Done, also for ids that are unknown"),
-    (status = "default", description = "A refusal", body = ApiError),
-))]
-pub(super) async fn abort_requests(
-    State(app): State<Arc<App>>,
-    body: Body,
-) -> Result<(HeaderMap, ()), ApiError> {
-    let abort = |app: &App, fields: &mut Fields| {
-        for id in Vec::from(fields.take::<AbortRequest>()?.request_ids) {
-            app.queue.abort(&id);
-            app.queue.abort(&format!("{}{id}", Tokens::ID_PREFIX));
-        }
-        Ok(())
-    };
-    body.parse(app, abort).await
 }

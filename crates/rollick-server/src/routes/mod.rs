@@ -1,11 +1,14 @@
 //! The routes, and the key that guards them.
 
+mod abort;
+mod adapters;
 mod chat;
 mod completions;
 mod control;
 mod generate;
 mod status;
 mod tokenize;
+mod trainers;
 
 use std::sync::Arc;
 
@@ -28,7 +31,8 @@ use crate::wire::body::MAX_READ_BYTES;
     info(title = "Rollick"),
     paths(
         generate::generate,
-        generate::abort_requests,
+        abort::abort_requests,
+        abort::abort_some_or_all,
         completions::completions,
         chat::chat,
         tokenize::tokenize,
@@ -42,6 +46,8 @@ use crate::wire::body::MAX_READ_BYTES;
         control::sleep,
         control::wake_up,
         control::is_sleeping,
+        trainers::server_info,
+        trainers::get_world_size,
         status::models,
         status::version,
         status::load,
@@ -67,9 +73,16 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/sleep", post(control::sleep))
         .route("/wake_up", post(control::wake_up))
         .route("/is_sleeping", get(control::is_sleeping))
+        .route("/abort_requests", post(abort::abort_some_or_all))
+        .route("/server_info", get(trainers::server_info))
+        .route("/get_world_size", get(trainers::get_world_size))
+        // SkyRL's router keeps sessions. A server has none to end.
+        .route("/finish_session", post(async || ()))
+        .merge(trainers::refusals())
         .route_layer(from_fn_with_state(app.clone(), control::require_flag))
+        .merge(adapters::routes())
         .route("/inference/v1/generate", post(generate::generate))
-        .route("/inference/v1/abort_requests", post(generate::abort_requests))
+        .route("/inference/v1/abort_requests", post(abort::abort_requests))
         .route("/v1/completions", post(completions::completions))
         .route("/v1/chat/completions", post(chat::chat))
         .route("/tokenize", post(tokenize::tokenize))
@@ -77,7 +90,10 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/v1/models", get(status::models))
         .route("/version", get(status::version))
         .route("/load", get(status::load))
-        .route("/openapi.json", get(async || Json(Document::openapi())))
+        .route(
+            "/openapi.json",
+            get(async || Json(Document::openapi().merge_from(adapters::Document::openapi()))),
+        )
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
         // Each guard covers all that comes before it.

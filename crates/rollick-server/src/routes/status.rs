@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::error::ApiError;
+use crate::trainer::Trainer;
 use crate::wire::common::unix_time;
 
 /// Whether the engine runs
@@ -31,8 +32,8 @@ pub(super) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
     ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
 }
 
-/// The served model
-#[utoipa::path(get, path = "/v1/models", responses((status = 200, description = "A list of one", body = Object)))]
+/// The served model and its adapters
+#[utoipa::path(get, path = "/v1/models", responses((status = 200, description = "A list, with the model first", body = Object)))]
 pub(super) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
     let info = app.engine.info();
     let model = json!({
@@ -40,13 +41,18 @@ pub(super) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
         "root": info.model, "parent": null, "max_model_len": info.limits.max_model_len,
         "permission": [], "fingerprint": app.engine.status().fingerprint, "numerics": info.numerics,
     });
-    Json(json!({"object": "list", "data": [model]}))
+    let adapters = super::adapters::models(&app, &model);
+    Json(json!({"object": "list", "data": ([vec![model], adapters].concat())}))
 }
 
-/// Rollick's version
+/// Rollick's version, or that of vLLM which the trainer needs to see
 #[utoipa::path(get, path = "/version", responses((status = 200, description = "`version`", body = Object)))]
-pub(super) async fn version() -> Json<Value> {
-    Json(json!({"version": env!("CARGO_PKG_VERSION")}))
+pub(super) async fn version(State(app): State<Arc<App>>) -> Json<Value> {
+    let own = env!("CARGO_PKG_VERSION");
+    Json(match app.config.trainer.and_then(Trainer::vllm_version) {
+        Some(version) => json!({"version": version, "rollick_version": own}),
+        None => json!({"version": own}),
+    })
 }
 
 /// How many requests are in progress

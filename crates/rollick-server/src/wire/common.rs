@@ -3,7 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::http::HeaderMap;
-use rollick_core::{Finish, StopReason};
+use rollick_core::{Finish, Request, StopReason};
 use rollick_engine::{RoutedExperts, WeightSpan, random_seed};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -76,6 +76,12 @@ impl Envelope {
             fields.ignore("stream_options.continuous_usage_stats".into());
         }
         Ok(envelope)
+    }
+
+    /// Sets what it has for each of a job's requests.
+    pub fn fill_in(&self, request: &mut Request) {
+        request.priority = self.priority.unwrap_or(0);
+        request.cache_salt = self.cache_salt.clone();
     }
 
     pub fn streams(&self) -> bool {

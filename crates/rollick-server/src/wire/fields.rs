@@ -50,6 +50,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("reasoning_parser_kwargs", ""),
     ("repetition_detection", ""),
     ("response_format", "{\"type\": \"text\"}"),
+    ("return_prompt_text", ""),
     ("structural_tag", ""),
     ("structured_outputs", ""),
     ("suffix", ""),

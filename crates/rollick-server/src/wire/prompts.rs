@@ -70,12 +70,12 @@ impl Prompts {
         for text in &texts {
             let ids = app.encode("prompt", text, add_special_tokens)?;
             // Before any more is tokenized.
-            check(
-                "prompt",
-                ids.len(),
-                app.engine.info().limits.max_model_len,
-                "tokens of context",
-            )?;
+            let (len, context) = (ids.len(), app.engine.info().limits.max_model_len);
+            if len > context {
+                let problem =
+                    format!("has {len} tokens, and the maximum context length is {context} tokens");
+                return Err(ApiError::bad_request("prompt", &problem));
+            }
             prompts.push(ids);
         }
         Ok((texts, prompts))

@@ -6,7 +6,8 @@ use rollick_server::{Server, ServerConfig};
 const EXAMPLES: &str = "\
 Examples:
   rollick serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
-  For a trainer that sends weights:
+  For prime-rl, and for a trainer of your own that sends weights:
+    rollick serve MODEL --trainer prime-rl
     rollick serve MODEL --enable-rl-control --logprobs-mode scaled
   As a prefiller or a decoder:
     rollick serve MODEL --port 8100 --kv-port 0";

@@ -50,7 +50,7 @@ fn a_model_without_a_chat_template_needs_raw() {
 
 #[test]
 fn a_prompt_that_fills_the_context_is_refused() {
-    Workspace::new()
-        .run("generate model --prompt hello --raw --max-model-len 6")
-        .fails("the prompt has 6 tokens, which leaves no room in a context of 6");
+    Workspace::new().run("generate model --prompt hello --raw --max-model-len 6").fails(
+        "the prompt has 6 tokens, which leaves no room: the maximum context length is 6 tokens",
+    );
 }

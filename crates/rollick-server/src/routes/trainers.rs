@@ -1,0 +1,81 @@
+//! What trainers ask of vLLM before they start, and their ways to send weights that Rollick lacks.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{StatusCode, Uri};
+use axum::routing::post;
+use axum::{Json, Router};
+use rollick_engine::DType;
+use serde_json::{Value, json};
+
+use crate::app::App;
+use crate::error::ApiError;
+
+const FROM_A_FOLDER: &str = "save a checkpoint where this server can read it and POST its folder \
+    to /update_weights as weight_dir, or start the server with --enable-lora and train an adapter";
+
+/// The settings that trainers check, in vLLM's form
+#[utoipa::path(get, path = "/server_info", responses(
+    (status = 200, description = "`vllm_config`", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn server_info(State(app): State<Arc<App>>) -> Json<Value> {
+    let (info, mode) = (app.engine.info(), json!(app.config.logprobs_mode));
+    let model_config = json!({
+        "model": info.model,
+        "served_model_name": app.model_name,
+        "max_model_len": info.limits.max_model_len,
+        "dtype": match info.dtype {
+            DType::F32 => "torch.float32",
+            DType::Bf16 => "torch.bfloat16",
+            DType::F16 => "torch.float16",
+        },
+        "logprobs_mode": mode.as_str().map(|mode| format!("{mode}_logprobs")),
+        "return_sampling_mask": app.config.return_sampling_mask,
+        "enable_return_routed_experts": info.routing.is_some(),
+    });
+    Json(json!({"vllm_config": {
+        "model_config": model_config,
+        "parallel_config":
+            {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "data_parallel_size": 1},
+        "lora_config": super::adapters::lora_config(&app),
+        // Null would have TRL advise a flag of vLLM's, and never reach our own refusal.
+        "weight_transfer_config": {"backend": "filesystem"},
+    }}))
+}
+
+/// How many devices the model is on
+#[utoipa::path(get, path = "/get_world_size", responses(
+    (status = 200, description = "`world_size`, which is 1", body = Object),
+    (status = "default", description = "A refusal", body = ApiError),
+))]
+pub(super) async fn get_world_size() -> Json<Value> {
+    Json(json!({"world_size": 1}))
+}
+
+/// Each refusal names a way that works.
+pub(super) fn refusals() -> Router<Arc<App>> {
+    let refused = [
+        ("/init_weight_transfer_engine", FROM_A_FOLDER),
+        ("/start_weight_update", FROM_A_FOLDER),
+        ("/finish_weight_update", FROM_A_FOLDER),
+        ("/fetch_weights", FROM_A_FOLDER),
+        ("/collective_rpc", FROM_A_FOLDER),
+        ("/init_broadcaster", "set prime-rl's weight_broadcast.type to filesystem"),
+        ("/skyrl/v1/generate", "turn off SkyRL's routed experts and sample support"),
+    ];
+    refused.into_iter().fold(Router::new(), |router, (path, advice)| {
+        let refuse = move |uri: Uri| async move {
+            let message = format!("{} is not supported; {advice}", uri.path());
+            // Some trainers swallow the reply.
+            tracing::warn!("{message}");
+            ApiError::new(StatusCode::BAD_REQUEST, None, message)
+        };
+        router.route(path, post(refuse))
+    })
+}
+
+pub(super) fn refuse_update_info() -> ApiError {
+    ApiError::bad_request("update_info", &format!("is not supported; {FROM_A_FOLDER}"))
+}

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias
 
-from . import _live_model, _log, _native
+from . import _adapters, _live_model, _log, _native
 from ._outputs import EngineInfo, RequestOutput, Score, Stats
 from ._params import SamplingParams, params_as_json
 from ._prompts import Prompt, TokenIds, encode_prompts
@@ -41,6 +41,9 @@ class Engine:
         decode_steps: int | None = None,
         no_graphs: bool = False,
         enable_return_routed_experts: bool = False,
+        enable_lora: bool = False,
+        max_lora_rank: int | None = None,
+        max_loras: int | None = None,
         idle_cache_tokens: int | None = None,
         weight_version: str | None = None,
         weights: NamedTensors | Any = None,
@@ -57,6 +60,9 @@ class Engine:
             "decode_steps": decode_steps,
             "no_graphs": no_graphs,
             "enable_return_routed_experts": enable_return_routed_experts,
+            "enable_lora": enable_lora,
+            "max_lora_rank": max_lora_rank,
+            "max_loras": max_loras,
             "idle_cache_tokens": idle_cache_tokens,
             "weight_version": weight_version,
         }
@@ -119,6 +125,11 @@ class Engine:
     def is_sleeping(self) -> bool:
         return bool(self._native.status()["sleeping"])
 
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The digest of each loaded adapter, by its name."""
+        return self._native.adapters()
+
     def encode(
         self,
         prompts: Iterable[Prompt],
@@ -137,6 +148,7 @@ class Engine:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
+        adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **overrides: Any,
@@ -144,11 +156,11 @@ class Engine:
         """Samples each prompt, and returns the groups in the prompts' order.
 
         A prompt is token ids, a string that is taken as it is, or chat messages. `params` serves
-        all prompts or has one item for each, and `overrides` replace its fields. Nothing runs
-        unless every prompt is valid.
+        all prompts or has one item for each, and `overrides` replace its fields. `adapter`
+        names a loaded one. Nothing runs unless every prompt is valid.
         """
         encoded = encode_prompts(self._native, prompts, tools, chat_template_kwargs)
-        with self._running(encoded, params, overrides, priority, cache_salt) as batch:
+        with self._running(encoded, params, overrides, priority, cache_salt, adapter) as batch:
             outputs = [next_output(batch) for _ in encoded]
         return sorted(outputs, key=lambda output: output.index)
 
@@ -159,6 +171,7 @@ class Engine:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
+        adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **overrides: Any,
@@ -169,13 +182,17 @@ class Engine:
         what is left.
         """
         encoded = encode_prompts(self._native, prompts, tools, chat_template_kwargs)
-        with self._running(encoded, params, overrides, priority, cache_salt) as batch:
+        with self._running(encoded, params, overrides, priority, cache_salt, adapter) as batch:
             for _ in encoded:
                 yield await next_output_async(batch)
 
-    def score(self, token_id_lists: Iterable[TokenIds], top_k: int = 0) -> list[Score]:
+    def score(
+        self, token_id_lists: Iterable[TokenIds], top_k: int = 0, *, adapter: str | None = None
+    ) -> list[Score]:
         """The raw logprob of each token from the second on, and the `top_k` likeliest there."""
-        outputs = self.generate(token_id_lists, max_tokens=0, prompt_logprobs=top_k)
+        outputs = self.generate(
+            token_id_lists, max_tokens=0, prompt_logprobs=top_k, adapter=adapter
+        )
         return [score_of(output) for output in outputs]
 
     def update_weights(self, weights: NamedTensors | Any, *, version: str | None = None) -> None:
@@ -190,6 +207,26 @@ class Engine:
             self._native.update_weights(
                 _tensors_of(weights), version, _live_model.is_model(weights)
             )
+
+    def load_adapter(
+        self, name: str, source: str | os.PathLike[str] | NamedTensors | Any, config: Any = None
+    ) -> str:
+        """Loads a LoRA adapter, in place of any of that name, and returns its digest.
+
+        `source` is a folder that PEFT saved, or tensors under PEFT's names. Tensors need `config`:
+        a `LoraConfig`, or the contents of adapter_config.json. Requests in progress keep the
+        adapter that they started with.
+        """
+        with _log.flushing():
+            if isinstance(source, str | os.PathLike):
+                if config is not None:
+                    raise ValueError("a folder has its own config")
+                return self._native.load_adapter_folder(name, os.fspath(source))
+            config_json = _adapters.config_as_json(config)
+            return self._native.load_adapter_tensors(name, config_json, import_tensors(source))
+
+    def unload_adapter(self, name: str) -> None:
+        self._native.unload_adapter(name)
 
     def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         """Stops sampling until `resume`. Running requests are aborted, waited for, or kept.
@@ -228,10 +265,11 @@ class Engine:
         overrides: Mapping[str, Any],
         priority: int,
         cache_salt: str | None,
+        adapter: str | None,
     ) -> Iterator[_native.Batch]:
         requests = zip(prompts, params_as_json(params, overrides, len(prompts)), strict=True)
         with _log.flushing():
-            batch = self._native.submit(list(requests), priority, cache_salt)
+            batch = self._native.submit(list(requests), priority, cache_salt, adapter)
         # A traceback can keep the batch alive, so dropping it would not be enough.
         with contextlib.closing(batch):
             yield batch

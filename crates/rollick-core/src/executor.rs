@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{BLOCK_SIZE, BlockId, KvStore, Noise, Selection, Token};
+use crate::{Adapter, BLOCK_SIZE, BlockId, KvStore, Noise, Selection, Token};
 
 /// The place, below `max_num_seqs`, where an executor keeps a running sample's selector state.
 pub type Slot = usize;
@@ -132,6 +132,7 @@ pub struct Chunk {
     /// The blocks of its recurrent state, also in [`StepPlan::blocks`]. They hold the state before
     /// `position`, and get the one after the last row. At position 0, the executor clears them.
     pub state: Range<usize>,
+    pub adapter: Option<Adapter>,
 }
 
 /// A row whose logits give a slot its next token.

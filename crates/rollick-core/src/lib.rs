@@ -1,5 +1,6 @@
 //! Requests, scheduling and KV block accounting. Nothing here knows tensors, threads or IO.
 
+mod adapter;
 mod executor;
 mod kv;
 mod noise;
@@ -12,6 +13,7 @@ mod scheduler;
 mod sequence;
 mod state;
 
+pub use adapter::Adapter;
 pub use executor::{
     BlockCopy, Capacity, Ceilings, Chunk, Executor, ExecutorError, NonFinite, Pick, Score, Slot,
     SlotInit, StepOutput, StepPlan,

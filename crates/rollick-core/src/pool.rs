@@ -23,8 +23,10 @@ pub type BlockId = u32;
 pub(crate) struct PrefixKey(blake3::Hash);
 
 impl PrefixKey {
-    pub fn root(salt: Option<&str>) -> Self {
-        Self(blake3::hash(salt.unwrap_or_default().as_bytes()))
+    pub fn root(salt: Option<&str>, adapter: Option<&str>) -> Self {
+        let [salt, adapter] =
+            [salt, adapter].map(|text| blake3::hash(text.unwrap_or("").as_bytes()));
+        Self(blake3::keyed_hash(adapter.as_bytes(), salt.as_bytes()))
     }
 
     /// The key of this prefix followed by at most a block of `tokens`.
@@ -229,7 +231,7 @@ mod tests {
     use super::*;
 
     fn cache(pool: &mut BlockPool, token: u32) -> PrefixKey {
-        let key = PrefixKey::root(None).extend([token].into_iter());
+        let key = PrefixKey::root(None, None).extend([token].into_iter());
         let id = pool.allocate();
         pool.publish(key, id);
         pool.release(id);
@@ -249,7 +251,7 @@ mod tests {
 
     #[test]
     fn evicting_one_block_of_a_snapshot_frees_the_rest_before_any_other_prefix() {
-        let (mut pool, key) = (BlockPool::new(4, usize::MAX), PrefixKey::root(None));
+        let (mut pool, key) = (BlockPool::new(4, usize::MAX), PrefixKey::root(None, None));
         let state = pool.allocate_many(3);
         pool.publish_snapshot(key, 5, &state);
         pool.release_all(state);

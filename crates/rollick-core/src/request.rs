@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{LogprobsMode, SamplingParams};
+use crate::{Adapter, LogprobsMode, SamplingParams};
 
 /// A prompt and how to sample it.
 ///
@@ -15,6 +15,8 @@ pub struct Request {
     pub priority: i64,
     /// Only requests with the same salt share cached prefixes.
     pub cache_salt: Option<String>,
+    /// `None` is the base model.
+    pub adapter: Option<Adapter>,
 }
 
 /// What a request is checked against.
@@ -119,6 +121,7 @@ pub struct ValidRequest {
     pub routed_experts_prompt_start: usize,
     pub priority: i64,
     pub cache_salt: Option<String>,
+    pub adapter: Option<Adapter>,
     /// The id that stops a sample without a `stop_reason`.
     pub primary_eos: Option<u32>,
 }
@@ -150,7 +153,7 @@ impl Request {
         limits: &Limits,
         default_seed: u64,
     ) -> Result<ValidRequest, RequestError> {
-        let Self { token_ids, params, priority, cache_salt } = self;
+        let Self { token_ids, params, priority, cache_salt, adapter } = self;
         let selection = params.select(limits, token_ids.len())?;
         require!(!token_ids.is_empty(), "token_ids", "is empty: a prompt needs at least one token");
         check_ids("token_ids", &token_ids, limits)?;
@@ -178,6 +181,7 @@ impl Request {
             routed_experts_prompt_start,
             priority,
             cache_salt,
+            adapter,
             primary_eos: limits.eos_token_ids.first().copied().filter(|_| !params.ignore_eos),
         })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::pool::{BlockPool, PrefixKey};
 use crate::routes::Routes;
 use crate::state::State;
-use crate::{BLOCK_SIZE, BlockId, Finish, FinishReason, Slot, StopReason, ValidRequest};
+use crate::{Adapter, BLOCK_SIZE, BlockId, Finish, FinishReason, Slot, StopReason, ValidRequest};
 
 /// A snapshot where a prompt leaves a cached one costs a step and a state, so it must save this many
 /// tokens.
@@ -74,6 +74,7 @@ impl Hit {
 
 impl Sequence {
     pub fn new(request: Arc<ValidRequest>, index: u32) -> Self {
+        let adapter = request.adapter.as_ref().map(Adapter::digest);
         let scores = index == 0 && request.prompt_logprobs.is_some();
         Self {
             output: Vec::new(),
@@ -90,7 +91,7 @@ impl Sequence {
             exports: false,
             routed: request.routed_experts_prompt_start,
             ended: false,
-            keys: vec![PrefixKey::root(request.cache_salt.as_deref())],
+            keys: vec![PrefixKey::root(request.cache_salt.as_deref(), adapter)],
             published: 0,
             request,
         }

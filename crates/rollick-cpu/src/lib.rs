@@ -8,6 +8,7 @@ mod attention;
 mod ceilings;
 mod executor;
 mod kv;
+mod lora;
 mod matrix;
 mod memory;
 mod pool;
@@ -21,6 +22,7 @@ mod tile;
 
 pub use ceilings::measure_ceilings;
 pub use executor::{CpuConfig, executor};
+pub use lora::pack_adapter;
 pub use memory::CpuError;
 pub use simd::Isa;
 

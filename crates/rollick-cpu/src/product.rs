@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use rollick_model::{Activation, DType};
 
+use crate::lora::Terms;
 use crate::matrix::Matrix;
 use crate::memory::{Grid, Split};
 use crate::pool::{Pool, share};
@@ -38,24 +39,14 @@ pub(crate) struct Group<'a> {
     pub rows: Range<usize>,
 }
 
-/// Multiplies the first `rows` rows of `input`.
-pub(crate) fn multiply<S: Simd>(
-    s: S,
-    pool: &mut Pool,
-    matrix: &Matrix,
-    (input, rows): (&Grid, usize),
-    output: (Output, &mut Grid),
-) {
-    multiply_groups(s, pool, &[Group { matrix, rows: 0..rows }], (input, None), output);
-}
-
 /// Many products in one fork. Row `i` of the output takes row `sources[i]` of `input`, or else row `i`.
 /// No two groups share a row.
-pub(crate) fn multiply_groups<S: Simd>(
+pub(crate) fn multiply<S: Simd>(
     s: S,
     pool: &mut Pool,
     groups: &[Group],
     (input, sources): (&Grid, Option<&[usize]>),
+    terms: Option<&Terms>,
     (output, out): (Output, &mut Grid),
 ) {
     let (out, mut items) = (out.split(), 0);
@@ -69,6 +60,7 @@ pub(crate) fn multiply_groups<S: Simd>(
             input: input.all().as_flattened(),
             input_stride: input.width() * LANES,
             sources,
+            terms,
             first_row,
             rows,
             tiles: rows.div_ceil(S::TILE_ROWS),
@@ -98,6 +90,7 @@ struct Product<'a, S> {
     input: &'a [f32],
     input_stride: usize,
     sources: Option<&'a [usize]>,
+    terms: Option<&'a Terms<'a>>,
     first_row: usize,
     rows: usize,
     /// The rows are spread evenly over the tiles, and those over the blocks.
@@ -206,6 +199,14 @@ impl<S: Simd> Product<'_, S> {
                     s.prefetch(self.out.address(row + r, self.column(panel + p)));
                 }
                 let mut sums = [[s.splat(0.0); P]; R];
+                if let Some(terms) = self.terms {
+                    let starts: [_; P] = from_fn(|p| terms.starts::<S, R>(s, row, panel + p));
+                    for (r, sums) in sums.iter_mut().enumerate() {
+                        for (sum, starts) in sums.iter_mut().zip(&starts) {
+                            *sum = s.load(&starts[r]);
+                        }
+                    }
+                }
                 accumulate(s, &mut sums, inputs, panels, ahead);
                 #[expect(clippy::needless_range_loop, reason = "it is the inner index")]
                 for p in 0..P {

@@ -37,6 +37,7 @@ fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
                 rows: 0..rows,
                 blocks: 0..16,
                 state: 16..16 + state_blocks,
+                adapter: None,
             }],
             tokens: (position..position + rows).map(|position| Some(position as u32)).collect(),
             blocks: (0..16).rev().chain(16..16 + state_blocks as u32).collect(),

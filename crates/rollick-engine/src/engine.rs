@@ -15,13 +15,15 @@ use crate::results::Open;
 use crate::transcript::Decoding;
 use crate::worker::{Command, SharedBoard, Worker};
 use crate::{
-    AbortHandle, EngineError, Handoff, Observer, Pending, RequestOutput, Routing, Streaming,
+    AbortHandle, Adapters, EngineError, Handoff, LoraLimits, Observer, Pending, RequestOutput,
+    Routing, Streaming,
 };
 
 /// A loaded model on a back end.
 pub struct Setup {
     pub executor: Box<dyn ModelExecutor>,
     pub tokenizer: Option<Tokenizer>,
+    pub adapters: Option<Adapters>,
     pub model: String,
     pub schema: Arc<Schema>,
     /// Of every tensor.
@@ -57,6 +59,8 @@ pub struct EngineInfo {
     pub state_cache_tokens: usize,
     /// Set if samples come with their routed experts.
     pub routing: Option<Routing>,
+    /// Set if it takes adapters.
+    pub lora: Option<LoraLimits>,
 }
 
 /// A running engine. Share it by reference; dropping it stops its thread.
@@ -64,6 +68,7 @@ pub struct Engine {
     info: EngineInfo,
     tokenizer: Option<Arc<Tokenizer>>,
     pub(crate) schema: Arc<Schema>,
+    pub(crate) adapters: Option<Adapters>,
     pub(crate) commands: mpsc::Sender<Command>,
     arrivals: AtomicU64,
     pub(crate) board: SharedBoard,
@@ -93,7 +98,8 @@ impl Engine {
                     return Ok(());
                 }
             };
-            let facts = (setup.info(), setup.tokenizer.take(), setup.schema.clone());
+            let facts =
+                (setup.info(), setup.tokenizer.take(), setup.schema.clone(), setup.adapters.take());
             let worker = Worker::new(setup, own_commands, own_board);
             _ = started.send(Ok(facts));
             worker.run(inbox)
@@ -105,10 +111,19 @@ impl Engine {
         let Ok(outcome) = start.recv() else {
             std::panic::resume_unwind(thread.join().expect_err("only a panic sends nothing"));
         };
-        let (info, tokenizer, schema) = outcome?;
+        let (info, tokenizer, schema, adapters) = outcome?;
         let tokenizer = tokenizer.map(|own| Arc::new(own.for_context(info.limits.max_model_len)));
         let arrivals = AtomicU64::new(0);
-        Ok(Self { info, tokenizer, schema, commands, arrivals, board, thread: Some(thread) })
+        Ok(Self {
+            info,
+            tokenizer,
+            schema,
+            adapters,
+            commands,
+            arrivals,
+            board,
+            thread: Some(thread),
+        })
     }
 
     /// What was fixed when the engine started.
@@ -205,6 +220,7 @@ impl Engine {
             let problem = "needs an engine with --enable-return-routed-experts".into();
             return Err(RequestError { param: "routed_experts_prompt_start", problem });
         }
+        request.adapter.iter().try_for_each(|adapter| self.check_adapter(adapter))?;
         let SamplingParams { stop, stop_token_ids, skip_special_tokens, .. } = &mut request.params;
         for text in stop {
             let Some(tokenizer) = &self.tokenizer else {
@@ -259,6 +275,7 @@ impl Setup {
             kv_cache_tokens,
             state_cache_tokens: capacity.state_blocks * BLOCK_SIZE,
             routing: self.routing(),
+            lora: self.adapters.as_ref().map(|adapters| adapters.limits),
         }
     }
 

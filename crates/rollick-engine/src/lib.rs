@@ -1,5 +1,6 @@
 //! One thread that owns the scheduler and the executor, and the handle that talks to it.
 
+mod adapters;
 mod control;
 mod engine;
 mod error;
@@ -13,6 +14,7 @@ mod state;
 mod transcript;
 mod worker;
 
+pub use adapters::{AdapterError, Adapters, LoraLimits};
 pub use control::{
     Control, PauseMode, PauseRules, SleepLevel, Status, WakeTags, WeightUpdate,
     check_weight_version,

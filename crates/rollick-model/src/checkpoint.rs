@@ -48,16 +48,24 @@ fn tensors(
     for name in shard_names(dir)? {
         let path = dir.join(name);
         let shard = open(&path).map_err(|error| ModelError::new(&path, error))?;
-        add_shard(config, &shard, complete, &mut tensors)
+        let wanted = |name: &str| {
+            let foreign = complete && !name.starts_with("model.") && !name.starts_with("lm_head");
+            if foreign && config.uses(name) {
+                tracing::warn!(
+                    "tensor {name:?} is not part of the language model, and is not loaded"
+                );
+            }
+            !foreign && config.uses(name)
+        };
+        add_shard(&shard, wanted, &mut tensors)
             .map_err(|problem| ModelError::new(&path, problem))?;
     }
     Ok(tensors)
 }
 
-fn add_shard(
-    config: &ModelConfig,
+pub(crate) fn add_shard(
     shard: &Bytes,
-    complete: bool,
+    wanted: impl Fn(&str) -> bool,
     tensors: &mut Vec<NamedTensor>,
 ) -> Result<(), String> {
     let bytes = (**shard).as_ref();
@@ -72,11 +80,7 @@ fn add_shard(
     })?;
     let start = size_of::<u64>() + header_len;
     for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
-        if !config.uses(&name) {
-            continue;
-        }
-        if complete && !name.starts_with("model.") && !name.starts_with("lm_head") {
-            tracing::warn!("tensor {name:?} is not part of the language model, and is not loaded");
+        if !wanted(&name) {
             continue;
         }
         let dtype = match info.dtype {

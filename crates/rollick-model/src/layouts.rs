@@ -24,7 +24,7 @@ impl ModelConfig {
 pub(crate) struct Fused {
     pub shape: Vec<usize>,
     /// The tensors in it, in order.
-    names: Vec<String>,
+    pub names: Vec<String>,
     part_shape: Vec<usize>,
 }
 

@@ -12,6 +12,7 @@ mod identity;
 mod json;
 mod layouts;
 mod linear;
+mod lora;
 mod model;
 mod names;
 mod rope;
@@ -27,6 +28,7 @@ pub use digest::{Digest, Digests};
 pub use error::ModelError;
 pub use executor::ModelExecutor;
 pub use linear::{Linear, Output, Vector};
+pub use lora::{Lora, LoraError, LoraFiles, LowRank, LowRanks};
 pub use model::Model;
 pub use rope::Rope;
 pub use spec::{

@@ -82,32 +82,38 @@ impl<'a> Linear<'a> {
         self.parts.iter().filter_map(bytes).sum()
     }
 
-    /// Parts come end to end. Gate and value instead alternate in runs of `run` outputs, so that
-    /// one tile of a product holds both halves of an activation.
+    /// In the order of [`arrange`].
     pub fn outputs(&self, run: usize) -> Vec<Output<'a>> {
-        let output = |part: &Part<'a>, row: usize| match part.rows.contains(&row) {
-            true => Output {
-                weights: part.weight.map(|weight| weight.row(row)),
-                bias: part.bias.map(|bias| bias.get(row)),
-            },
-            false => Output::default(),
+        let output = |(part, row): (usize, usize)| Output {
+            weights: self.parts[part].weight.map(|weight| weight.row(row)),
+            bias: self.parts[part].bias.map(|bias| bias.get(row)),
         };
-        let mut outputs = Vec::new();
-        if self.gated {
-            for start in self.parts[0].rows.clone().step_by(run) {
-                for part in &self.parts {
-                    outputs.extend((start..start + run).map(|row| output(part, row)));
-                }
-            }
-        } else {
-            for part in &self.parts {
-                outputs.extend(part.rows.clone().map(|row| output(part, row)));
-            }
-        }
-        outputs
+        let rows: Vec<_> = self.parts.iter().map(|part| part.rows.clone()).collect();
+        let places = arrange(&rows, self.gated, run).into_iter();
+        places.map(|place| place.map(output).unwrap_or_default()).collect()
     }
 
     fn weights(&self) -> impl Iterator<Item = Tensor<'a>> {
         self.parts.iter().filter_map(|part| part.weight)
     }
+}
+
+/// The part and row of each output, or `None` for padding.
+///
+/// Parts come end to end. Gate and value instead alternate in runs of `run` outputs, so that one tile
+/// of a product holds both halves of an activation.
+pub(crate) fn arrange(
+    parts: &[Range<usize>],
+    gated: bool,
+    run: usize,
+) -> Vec<Option<(usize, usize)>> {
+    let places = |part: usize, rows: Range<usize>| {
+        rows.map(move |row| parts[part].contains(&row).then_some((part, row)))
+    };
+    let each_part = 0..parts.len();
+    if !gated {
+        return each_part.flat_map(|part| places(part, parts[part].clone())).collect();
+    }
+    let runs = |start| each_part.clone().flat_map(move |part| places(part, start..start + run));
+    parts[0].clone().step_by(run).flat_map(runs).collect()
 }

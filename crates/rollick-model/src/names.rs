@@ -21,18 +21,18 @@ pub(crate) const HEAD: &str = "lm_head.weight";
 pub(crate) type Sources = Decoder<LinearSource, VectorSource>;
 
 pub(crate) struct LinearSource {
-    parts: Vec<Rows>,
-    inputs: usize,
+    pub parts: Vec<Rows>,
+    pub inputs: usize,
     has_bias: bool,
-    gated: bool,
+    pub gated: bool,
 }
 
 /// Some rows of the tensor `{module}.weight`, and of its bias.
 #[derive(Clone)]
-struct Rows {
-    module: Arc<str>,
+pub(crate) struct Rows {
+    pub module: Arc<str>,
     total: usize,
-    range: Range<usize>,
+    pub range: Range<usize>,
 }
 
 pub(crate) struct VectorSource {

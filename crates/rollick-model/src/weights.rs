@@ -18,7 +18,7 @@ pub struct WeightError {
     pub problem: String,
 }
 
-fn refuse<T>(name: &str, problem: impl Into<String>) -> Result<T, WeightError> {
+pub(crate) fn refuse<T>(name: &str, problem: impl Into<String>) -> Result<T, WeightError> {
     Err(WeightError { name: name.into(), problem: problem.into() })
 }
 
@@ -28,8 +28,8 @@ pub struct Schema {
     pub config: ModelConfig,
     /// The head is not the embedding.
     own_head: bool,
-    sources: Arc<Sources>,
-    shapes: Arc<BTreeMap<String, Vec<usize>>>,
+    pub(crate) sources: Arc<Sources>,
+    pub(crate) shapes: Arc<BTreeMap<String, Vec<usize>>>,
 }
 
 /// Some or all of a model's tensors, each with the right name and shape.

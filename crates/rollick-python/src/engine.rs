@@ -1,14 +1,16 @@
 //! The engine's handle.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rollick::{ChatOptions, PauseMode, SleepLevel, WeightUpdate};
+use rollick::{ChatOptions, LoraFiles, PauseMode, SleepLevel, WeightUpdate};
 use serde_json::Value;
 
 use crate::batch::Batch;
-use crate::error::{EngineError, from_engine, from_load};
+use crate::error::{EngineError, from_adapter, from_engine, from_load};
 use crate::fork::ProcessLocal;
 use crate::request::{parse, requests, tokenizer, value_error};
 use crate::tensor::{Tensor, share};
@@ -105,9 +107,10 @@ impl Engine {
         prompts: Vec<(Bound<'_, PyAny>, String)>,
         priority: i64,
         cache_salt: Option<&str>,
+        adapter: Option<&str>,
     ) -> PyResult<Batch> {
         let engine = self.open()?;
-        let requests = requests(&engine, &prompts, priority, cache_salt)?;
+        let requests = requests(&engine, &prompts, priority, cache_salt, adapter)?;
         py.detach(move || Batch::submit(&engine, requests))
     }
 
@@ -121,6 +124,40 @@ impl Engine {
         let update = WeightUpdate { tensors: share(&tensors), version, complete };
         let control = py.detach(|| self.open()?.update_weights(update).map_err(from_engine))?;
         until_done(py, control)
+    }
+
+    /// Returns its digest.
+    fn load_adapter_folder(&self, py: Python<'_>, name: &str, folder: PathBuf) -> PyResult<String> {
+        py.detach(|| {
+            let engine = self.open()?;
+            let adapter =
+                engine.read_adapter(&folder).and_then(|files| engine.load_adapter(name, files));
+            Ok(adapter.map_err(from_adapter)?.digest().into())
+        })
+    }
+
+    /// `config` is the JSON of adapter_config.json. Returns its digest.
+    fn load_adapter_tensors(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        config: &str,
+        tensors: Vec<Bound<'_, Tensor>>,
+    ) -> PyResult<String> {
+        let files = LoraFiles { config: parse(config)?, tensors: share(&tensors) };
+        py.detach(|| {
+            Ok(self.open()?.load_adapter(name, files).map_err(from_adapter)?.digest().into())
+        })
+    }
+
+    fn unload_adapter(&self, name: &str) -> PyResult<()> {
+        self.open()?.unload_adapter(name).map_err(from_adapter)
+    }
+
+    /// Digests, by name.
+    fn adapters(&self) -> PyResult<BTreeMap<String, String>> {
+        let adapters = self.open()?.adapters().into_iter();
+        Ok(adapters.map(|(name, adapter)| (name, adapter.digest().into())).collect())
     }
 
     fn pause(&self, py: Python<'_>, mode: &str, clear_cache: bool) -> PyResult<()> {

@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use rollick::LoadError;
+use rollick::{AdapterError, LoadError};
 
 use crate::settings::in_python_terms;
 
@@ -20,6 +20,10 @@ pub fn from_engine(error: rollick::EngineError) -> PyErr {
         }
         _ => EngineError::new_err(error.to_string()),
     }
+}
+
+pub fn from_adapter(error: AdapterError) -> PyErr {
+    PyValueError::new_err(in_python_terms(&error.to_string()))
 }
 
 pub fn from_load(error: LoadError) -> PyErr {

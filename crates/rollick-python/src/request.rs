@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use rollick::{Engine, Request, SamplingParams, Tokenizer};
 use serde::de::DeserializeOwned;
 
-use crate::error::naming;
+use crate::error::{from_adapter, naming};
 use crate::settings::in_python_terms;
 
 /// Checks every request, so that none runs unless all can.
@@ -14,13 +14,16 @@ pub fn requests(
     prompts: &[(Bound<'_, PyAny>, String)],
     priority: i64,
     cache_salt: Option<&str>,
+    adapter: Option<&str>,
 ) -> PyResult<Vec<Request>> {
+    let adapter = adapter.map(|name| engine.adapter(name)).transpose().map_err(from_adapter)?;
     let convert = |(token_ids, params): &(Bound<'_, PyAny>, String)| {
         let request = Request {
             token_ids: token_ids.extract().map_err(|e| naming(token_ids.py(), "token_ids", e))?,
             params: parse::<SamplingParams>(params)?,
             priority,
             cache_salt: cache_salt.map(str::to_owned),
+            adapter: adapter.clone(),
         };
         engine.check(request.clone()).map_err(|error| match error.param {
             // Its message names a flag. Others may quote the caller's strings.

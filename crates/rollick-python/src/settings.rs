@@ -26,6 +26,9 @@ pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
         decode_steps: count("decode_steps")?,
         no_graphs: read(settings, "no_graphs")?,
         enable_return_routed_experts: read(settings, "enable_return_routed_experts")?,
+        enable_lora: read(settings, "enable_lora")?,
+        max_lora_rank: count("max_lora_rank")?,
+        max_loras: count("max_loras")?,
         idle_cache_tokens: read(settings, "idle_cache_tokens")?,
         weight_version: read(settings, "weight_version")?,
     })

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use axum::http::StatusCode;
+use rollick_core::Adapter;
 use rollick_engine::{Engine, PauseRules};
 use rollick_text::Tokenizer;
 
@@ -26,6 +27,8 @@ pub(crate) struct App {
     /// With `--kv-port`.
     pub transport: Option<Arc<Transport>>,
     pub controls: Controls,
+    /// Adapters are loaded one at a time, which bounds their files in memory.
+    pub loading: Arc<tokio::sync::Mutex<()>>,
     warned: Mutex<HashSet<String>>,
 }
 
@@ -40,19 +43,20 @@ impl App {
             engine.set_pause_rules(PauseRules::Vllm);
         }
         let queue = Arc::new(Queue::new(config.max_queued_samples as usize));
-        let (controls, warned) = Default::default();
-        Self { engine, config, model_name, queue, metrics, transport, controls, warned }
+        let (controls, loading, warned) = Default::default();
+        Self { engine, config, model_name, queue, metrics, transport, controls, loading, warned }
     }
 
-    pub fn check_model(&self, model: Option<&str>) -> Result<(), ApiError> {
-        match model.filter(|&model| !model.is_empty() && model != self.model_name) {
-            Some(model) => {
+    /// The adapter that a request's `model` names, or `None` for the base.
+    pub fn check_model(&self, model: Option<&str>) -> Result<Option<Adapter>, ApiError> {
+        let find = |model| {
+            self.engine.adapter(model).map_err(|_| {
                 let message =
                     format!("the model {model:?} is not served here; {:?} is", self.model_name);
-                Err(ApiError::new(StatusCode::NOT_FOUND, Some("model"), message))
-            }
-            None => Ok(()),
-        }
+                ApiError::new(StatusCode::NOT_FOUND, Some("model"), message)
+            })
+        };
+        model.filter(|&model| !model.is_empty() && model != self.model_name).map(find).transpose()
     }
 
     /// The tokenizer that `param` needs.

@@ -6,9 +6,13 @@ use std::ops::RangeInclusive;
 use rollick_core::{BLOCK_SIZE, Ceilings};
 use rollick_cpu::{CpuConfig, CpuError, Isa};
 use rollick_cuda::{Cuda, CudaConfig, CudaError, KvSize, Target, ThreadOrder};
+use rollick_engine::Adapters;
 use rollick_model::{Model, ModelConfig, ModelExecutor};
 
 use crate::{Device, EngineConfig, LoadError};
+
+pub(crate) const MAX_LORA_RANK: usize = 1024;
+pub(crate) const MAX_LORAS: usize = 4096;
 
 /// A device that is ready for a model.
 pub(crate) enum Backend {
@@ -107,6 +111,23 @@ impl Backend {
             kv_blocks: kv_tokens.map(|tokens| tokens / BLOCK_SIZE),
             decode_steps: setting("decode-steps", config.decode_steps, 1..=64)?.unwrap_or(4),
         })
+    }
+
+    pub(crate) fn adapters(&self, config: &EngineConfig) -> Result<Option<Adapters>, LoadError> {
+        let rank = setting("max-lora-rank", config.max_lora_rank, 1..=MAX_LORA_RANK)?;
+        let count = setting("max-loras", config.max_loras, 1..=MAX_LORAS)?;
+        let refuse = |problem: &str| Err(LoadError::Config(problem.into()));
+        match self {
+            _ if !config.enable_lora && rank.or(count).is_some() => {
+                refuse("--max-lora-rank and --max-loras need --enable-lora")
+            }
+            _ if !config.enable_lora => Ok(None),
+            Self::Cuda(_) => refuse("LoRA adapters are not supported on a GPU; use --device cpu"),
+            Self::Cpu(_) => {
+                let (rank, count) = (rank.unwrap_or(128), count.unwrap_or(16));
+                Ok(Some(Adapters::new(rank, count, rollick_cpu::pack_adapter)))
+            }
+        }
     }
 
     pub(crate) fn executor(

@@ -83,6 +83,15 @@ pub struct EngineConfig {
     /// Return the experts that a mixture routed each token to, for a trainer to replay
     #[arg(long)]
     pub enable_return_routed_experts: bool,
+    /// Lets the engine load LoRA adapters
+    #[arg(skip)]
+    pub enable_lora: bool,
+    /// The largest rank of an adapter (default: 128)
+    #[arg(skip)]
+    pub max_lora_rank: Option<NonZeroUsize>,
+    /// The most adapters that are loaded at a time (default: 16)
+    #[arg(skip)]
+    pub max_loras: Option<NonZeroUsize>,
     /// How many tokens of finished requests are worth more memory, to serve later ones with the same
     /// prefix (default: as many as the KV cache holds)
     #[arg(skip)]

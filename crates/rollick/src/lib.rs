@@ -68,13 +68,13 @@ pub use config::{Device, EngineConfig};
 pub use hub::model_dir;
 pub use load::{LoadError, load, load_with_weights};
 pub use rollick_core::{
-    Finish, FinishReason, Limits, Logprob, LogprobsMode, Request, RequestError, SamplingParams,
-    Stats, StopReason, Token, derive_seed,
+    Adapter, Finish, FinishReason, Limits, Logprob, LogprobsMode, Request, RequestError,
+    SamplingParams, Stats, StopReason, Token, derive_seed,
 };
 pub use rollick_engine::{
-    AbortHandle, Completion, Control, Delta, Engine, EngineError, EngineInfo, Event, Observer,
-    PauseMode, PauseRules, Pending, RequestOutput, RoutedExperts, Routing, SampleReport,
-    SleepLevel, Status, Streaming, WakeTags, WeightSpan, WeightUpdate, random_seed,
+    AbortHandle, AdapterError, Completion, Control, Delta, Engine, EngineError, EngineInfo, Event,
+    LoraLimits, Observer, PauseMode, PauseRules, Pending, RequestOutput, RoutedExperts, Routing,
+    SampleReport, SleepLevel, Status, Streaming, WakeTags, WeightSpan, WeightUpdate, random_seed,
 };
-pub use rollick_model::{DType, ModelError, NamedTensor, WeightError};
+pub use rollick_model::{DType, LoraError, LoraFiles, ModelError, NamedTensor, WeightError};
 pub use rollick_text::{ChatOptions, TextError, Tokenizer, ToolFormat};

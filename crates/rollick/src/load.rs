@@ -65,6 +65,7 @@ fn setup(
     let backend = Backend::open(config.device, shape)?;
     let sizes = backend.sizes(config, shape)?;
     let Sizes { max_model_len, max_num_seqs, max_rows, .. } = sizes;
+    let adapters = backend.adapters(config)?;
     let tokenizer = Tokenizer::load(dir)?;
     let stored = model.schema.decoder(&model.weights).head().dtype();
     let dtype = stored.filter(|_| !backend.is_gpu()).unwrap_or(DType::Bf16);
@@ -73,6 +74,7 @@ fn setup(
     Ok(Setup {
         executor,
         tokenizer,
+        adapters,
         model: name,
         schema: Arc::new(model.schema.clone()),
         digests: model.weights.digests.clone(),

@@ -344,7 +344,8 @@ impl Scheduler {
         draft.unwritten.extend(sequence.publish_state(&mut self.pool));
         let (positions, scores) = (rows.len(), scored.len());
         draft.launch.parts.push(Part { sample: id, first_row, positions, scores, picks });
-        plan.chunks.push(Chunk { slot, position: start, rows, blocks: 0..0, state });
+        let adapter = sequence.request.adapter.clone();
+        plan.chunks.push(Chunk { slot, position: start, rows, blocks: 0..0, state, adapter });
     }
 
     /// Turns a launch of decode rows alone into several steps, if there are blocks for them.

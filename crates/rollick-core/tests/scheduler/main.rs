@@ -33,7 +33,7 @@ fn random_request(rng: &mut Rng, rig: &Rig) -> Request {
         ..SamplingParams::default()
     };
     let cache_salt = (rng.u8(..8) == 0).then(|| "salt".into());
-    Request { token_ids, params, priority: rng.i64(-1..2), cache_salt }
+    Request { token_ids, params, priority: rng.i64(-1..2), cache_salt, adapter: None }
 }
 
 #[test]

@@ -72,6 +72,7 @@ impl<S: Simd> Step<'_, S> {
             hidden.copy_row(row.index, to);
             qkv.copy_row(row.index, to);
         }
+        self.linears.keep(rows);
     }
 
     pub(super) fn attend(&mut self, layer: &Attention) {

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use rollick_model::{Experts, ExpertsSpec, LinearId, Mlp};
 
-use super::{ROWS_PER_TASK, Step, Workspace, each_row};
+use super::{Input, ROWS_PER_TASK, Step, Workspace, each_row};
 use crate::memory::Split;
-use crate::product::{Group, Output, multiply, multiply_groups};
+use crate::product::Output;
 use crate::simd::math::{exp, sigmoid};
 use crate::simd::{LANES, Lanes, Simd};
 
@@ -92,7 +92,8 @@ impl<S: Simd> Step<'_, S> {
         let Workspace { s, pool, rows, normed, gates, routing, routes_per_row, .. } =
             &mut *self.space;
         let (s, spec, rows) = (*s, &layer.spec, rows.len());
-        multiply(s, pool, &self.weights[layer.router], (normed, rows), (Output::Store, gates));
+        let (input, output) = (Input::All(normed), (Output::Store, &mut *gates));
+        self.linears.multiply((s, pool), &[(layer.router, 0..rows)], input, output);
         routing.choices.resize(rows * spec.active(), Choice::default());
         let (logits, choices) =
             (gates.split(), Split::rows_of(&mut routing.choices, spec.active()));
@@ -118,19 +119,14 @@ impl<S: Simd> Step<'_, S> {
         let Workspace { s, pool, normed, expert_inner, expert_out, routing, .. } = &mut *self.space;
         let groups = |matrix: fn(&Mlp) -> LinearId| -> Vec<_> {
             let used = layer.experts.iter().zip(&routing.rows).filter(|(_, rows)| !rows.is_empty());
-            used.map(|(mlp, rows)| Group { matrix: &self.weights[matrix(mlp)], rows: rows.clone() })
-                .collect()
+            used.map(|(mlp, rows)| (matrix(mlp), rows.clone())).collect()
         };
-        let (input, gate) =
-            ((&*normed, Some(&routing.sources[..])), Output::Gate(layer.spec.expert.activation));
-        multiply_groups(*s, pool, &groups(|mlp| mlp.gate_up), input, (gate, expert_inner));
-        multiply_groups(
-            *s,
-            pool,
-            &groups(|mlp| mlp.down),
-            (expert_inner, None),
-            (Output::Store, expert_out),
-        );
+        let input = Input::Gathered(normed, &routing.sources);
+        let output = (Output::Gate(layer.spec.expert.activation), &mut *expert_inner);
+        self.linears.multiply((*s, pool), &groups(|mlp| mlp.gate_up), input, output);
+        let (input, output) =
+            (Input::For(expert_inner, &routing.sources), (Output::Store, expert_out));
+        self.linears.multiply((*s, pool), &groups(|mlp| mlp.down), input, output);
     }
 
     /// Leaves each token's weighted sum in `normed`.

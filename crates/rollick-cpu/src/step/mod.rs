@@ -3,16 +3,18 @@
 mod attention;
 mod delta_net;
 mod experts;
+mod linears;
 mod select;
 mod workspace;
 
 use rollick_core::{StepOutput, StepPlan};
 use rollick_model::{Attention, Decoder, DeltaNet, Experts, LinearId, Mlp, Norms, Ops, VectorId};
 
+use self::linears::{Input, Linears};
 pub(crate) use self::workspace::Workspace;
 use crate::matrix::Matrix;
 use crate::pool::{Pool, share};
-use crate::product::{Output, multiply};
+use crate::product::Output;
 use crate::rowwise::rms_norm;
 use crate::simd::{Simd, vectorized};
 
@@ -28,8 +30,8 @@ pub(crate) fn run<S: Simd>(
 ) -> StepOutput {
     space.begin(plan);
     let routes = vec![0; plan.tokens.len() * space.routes_per_row];
-    let mut step =
-        Step { space, weights, plan, output: StepOutput { routes, ..Default::default() } };
+    let output = StepOutput { routes, ..Default::default() };
+    let mut step = Step { space, weights, linears: Linears::new(weights, plan), plan, output };
     weights.forward(&mut step);
     step.output
 }
@@ -52,6 +54,7 @@ fn each_row<S: Simd>(
 struct Step<'a, S> {
     space: &'a mut Workspace<S>,
     weights: &'a Weights,
+    linears: Linears<'a>,
     plan: &'a StepPlan,
     output: StepOutput,
 }
@@ -98,7 +101,12 @@ impl<S: Simd> Step<'_, S> {
             None => (Output::Add(w.config.scales.residual), &mut w.hidden),
             Some(_) => (Output::Store, &mut w.normed),
         };
-        multiply(w.s, &mut w.pool, &self.weights[matrix], (&w.inner, rows), output);
+        self.linears.multiply(
+            (w.s, &mut w.pool),
+            &[(matrix, 0..rows)],
+            Input::All(&w.inner),
+            output,
+        );
         if norms.output.is_some() {
             self.add_normed(norms);
         }
@@ -143,13 +151,8 @@ impl<S: Simd> Ops for Step<'_, S> {
     fn attention(&mut self, layer: &Attention, norms: Norms) {
         self.enter(norms);
         let (rows, w) = (self.rows(), &mut *self.space);
-        multiply(
-            w.s,
-            &mut w.pool,
-            &self.weights[layer.qkv],
-            (&w.normed, rows),
-            (Output::Store, &mut w.qkv),
-        );
+        let (input, output) = (Input::All(&w.normed), (Output::Store, &mut w.qkv));
+        self.linears.multiply((w.s, &mut w.pool), &[(layer.qkv, 0..rows)], input, output);
         self.rotate_and_store(layer);
         // Recording needs the last router of every row.
         if layer.is_last && self.space.routes_per_row == 0 {
@@ -163,13 +166,8 @@ impl<S: Simd> Ops for Step<'_, S> {
         self.enter(norms);
         let (rows, w) = (self.rows(), &mut *self.space);
         for (matrix, out) in [(layer.qkv, &mut w.qkv), (layer.gates, &mut w.gates)] {
-            multiply(
-                w.s,
-                &mut w.pool,
-                &self.weights[matrix],
-                (&w.normed, rows),
-                (Output::Store, out),
-            );
+            let (input, output) = (Input::All(&w.normed), (Output::Store, out));
+            self.linears.multiply((w.s, &mut w.pool), &[(matrix, 0..rows)], input, output);
         }
         self.convolve(layer);
         self.prepare_heads(layer);
@@ -180,8 +178,9 @@ impl<S: Simd> Ops for Step<'_, S> {
     fn mlp(&mut self, layer: &Mlp, norms: Norms) {
         self.enter(norms);
         let (rows, w) = (self.rows(), &mut *self.space);
-        let output = (Output::Gate(layer.activation), &mut w.inner);
-        multiply(w.s, &mut w.pool, &self.weights[layer.gate_up], (&w.normed, rows), output);
+        let (input, output) =
+            (Input::All(&w.normed), (Output::Gate(layer.activation), &mut w.inner));
+        self.linears.multiply((w.s, &mut w.pool), &[(layer.gate_up, 0..rows)], input, output);
         self.leave(layer.down, norms);
     }
 

@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 use rollick_core::{NonFinite, StepPlan, Token};
 use rollick_model::{LinearId, VectorId};
 
-use super::Step;
 use super::workspace::LOGIT_ROWS;
+use super::{Input, Step};
 use crate::pool::share;
-use crate::product::{Output, multiply};
+use crate::product::Output;
 use crate::simd::Simd;
 
 impl<S: Simd> Step<'_, S> {
@@ -27,13 +27,9 @@ impl<S: Simd> Step<'_, S> {
             let sources: Vec<_> = batch.clone().map(source).collect();
             self.norm(Some(norm), batch.len(), |row| sources[row]);
             let w = &mut *self.space;
-            multiply(
-                w.s,
-                &mut w.pool,
-                &self.weights[head],
-                (&w.normed, batch.len()),
-                (Output::Divide(w.config.scales.logits), &mut w.logits),
-            );
+            let input = Input::For(&w.normed, &sources);
+            let output = (Output::Divide(w.config.scales.logits), &mut w.logits);
+            self.linears.multiply((w.s, &mut w.pool), &[(head, 0..batch.len())], input, output);
             let logits = w.logits.split();
             w.pool.run(batch.len(), |row, thread| {
                 // SAFETY: each task has its own row.

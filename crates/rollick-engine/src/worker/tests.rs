@@ -198,6 +198,7 @@ impl Rig {
         let setup = Setup {
             executor: Box::new(Counter { picks: VecDeque::new(), awake: true, has_weights: true }),
             tokenizer: None,
+            adapters: None,
             model: String::new(),
             schema: Arc::new(schema),
             digests: weights.digests.clone(),

@@ -59,12 +59,18 @@ fn digest(bytes: impl AsRef<[u8]>) -> Digest {
 pub(crate) struct PromptId {
     tokens: Digest,
     salt: Digest,
+    /// Its digest, if the request has one.
+    adapter: Option<Digest>,
 }
 
 impl PromptId {
     pub fn new(request: &Request) -> Self {
         let tokens: Vec<u8> = request.token_ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-        Self { tokens: digest(tokens), salt: digest(request.cache_salt.as_deref().unwrap_or("")) }
+        Self {
+            tokens: digest(tokens),
+            salt: digest(request.cache_salt.as_deref().unwrap_or("")),
+            adapter: request.adapter.as_ref().map(|adapter| digest(adapter.digest())),
+        }
     }
 }
 
@@ -75,7 +81,7 @@ pub(super) struct Description([Digest; 5]);
 const FACETS: [&str; 5] = [
     "their back end",
     "KV layout or --enable-return-routed-experts",
-    "their weights",
+    "their weights or adapter",
     "the prompt",
     "cache_salt",
 ];
@@ -90,7 +96,7 @@ impl Description {
         Self([
             digest(numerics),
             digest(layout),
-            digest(&*kv.fingerprint),
+            digest([kv.fingerprint.as_bytes(), prompt.adapter.as_slice().as_flattened()].concat()),
             prompt.tokens,
             prompt.salt,
         ])

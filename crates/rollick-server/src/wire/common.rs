@@ -3,7 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::http::HeaderMap;
-use rollick_core::{Finish, Request, StopReason};
+use rollick_core::{Adapter, Finish, Request, StopReason};
 use rollick_engine::{RoutedExperts, WeightSpan, random_seed};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -18,8 +18,10 @@ const MAX_REQUEST_ID_BYTES: usize = 1024;
 
 #[derive(Deserialize, ToSchema)]
 pub(crate) struct Envelope {
-    /// If given, the served model's name.
+    /// If given, the served model's name or an adapter's.
     model: Option<String>,
+    #[serde(skip)]
+    adapter: Option<Adapter>,
     /// The header `X-Request-Id` overrides it.
     request_id: Option<String>,
     stream: Option<bool>,
@@ -69,8 +71,8 @@ pub(crate) fn unix_time() -> u64 {
 
 impl Envelope {
     pub fn take(app: &App, fields: &mut Fields) -> Result<Self, ApiError> {
-        let envelope: Self = fields.take()?;
-        app.check_model(envelope.model.as_deref())?;
+        let mut envelope: Self = fields.take()?;
+        envelope.adapter = app.check_model(envelope.model.as_deref())?;
         let options = envelope.stream_options.unwrap_or_default();
         if options.continuous_usage_stats == Some(true) && !options.continuous() {
             fields.ignore("stream_options.continuous_usage_stats".into());
@@ -82,6 +84,7 @@ impl Envelope {
     pub fn fill_in(&self, request: &mut Request) {
         request.priority = self.priority.unwrap_or(0);
         request.cache_salt = self.cache_salt.clone();
+        request.adapter = self.adapter.clone();
     }
 
     pub fn streams(&self) -> bool {
@@ -126,7 +129,7 @@ impl Envelope {
         }
         Ok(Identity {
             id: format!("{prefix}{id}"),
-            model: model.into(),
+            model: self.adapter.as_ref().and(self.model.as_deref()).unwrap_or(model).into(),
             created: unix_time(),
             kv_transfer_params: None,
         })

@@ -1,5 +1,6 @@
 //! The `rollick` command. It is in the library so that the Python package can run it too.
 
+mod adapters;
 mod bench;
 mod completions;
 mod console;

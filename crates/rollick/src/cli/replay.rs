@@ -3,10 +3,11 @@
 use std::iter;
 use std::path::PathBuf;
 
-use crate::{EngineConfig, EngineError, EngineInfo, Request, SamplingParams};
+use crate::{Adapter, EngineConfig, EngineError, EngineInfo, Request, SamplingParams};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 
+use crate::cli::adapters;
 use crate::cli::console::{self, MAX_REPORTS, Progress, count};
 use crate::cli::lines::{Line, Lines};
 use crate::cli::rollout::{MAX_LINE_BYTES, Origin, Rollout, Sample};
@@ -26,11 +27,15 @@ pub struct Args {
     model: String,
     /// Lines that `rollick generate` wrote, in any order; `-` is stdin
     rollouts: PathBuf,
+    /// The folder of a LoRA adapter that lines were sampled with; repeat the flag for more
+    #[arg(long, value_name = "FOLDER")]
+    adapter: Vec<PathBuf>,
     #[command(flatten)]
     engine: EngineConfig,
 }
 
 pub fn run(args: Args) -> Result<u8> {
+    let config = adapters::enable(&args.adapter, &args.engine)?;
     let lines = Lines::open(&args.rollouts, MAX_LINE_BYTES)?;
     let name = lines.name.clone();
     let place = |number: u64| format!("{name}, line {number}");
@@ -38,16 +43,15 @@ pub fn run(args: Args) -> Result<u8> {
         let Line { number, text } = line?;
         let text = text.map_err(|e| anyhow!(e)).with_context(|| place(number))?;
         let stored = Rollout::parse(text.as_bytes()).with_context(|| place(number))?;
-        let request = request(&stored);
-        Ok(((number, stored, text.len()), request))
+        Ok((number, stored, text.len()))
     });
     // The wrong file should not cost the wait for a model.
     let mut jobs = jobs.peekable();
     jobs.next_if(Result::is_err).transpose()?;
     ensure!(jobs.peek().is_some(), "{name} has no rollouts, so there is nothing to compare");
 
-    let has_experts = |job: &Result<((u64, Rollout, usize), Request)>| {
-        job.as_ref().is_ok_and(|((_, line, _), _)| line.origin.params.enable_return_routed_experts)
+    let has_experts = |job: &Result<(u64, Rollout, usize)>| {
+        job.as_ref().is_ok_and(|(_, line, _)| line.origin.params.enable_return_routed_experts)
     };
     let (mut replayed, mut tokens, mut differing) = (0, 0, 0);
     // The lines may be a stream, so the engine starts again at the first that has routed experts.
@@ -55,9 +59,15 @@ pub fn run(args: Args) -> Result<u8> {
         && let Some(first) = jobs.peek()
     {
         let records = args.engine.enable_return_routed_experts || has_experts(first);
-        let config = EngineConfig { enable_return_routed_experts: records, ..args.engine.clone() };
+        let config = EngineConfig { enable_return_routed_experts: records, ..config.clone() };
         let engine = window::load(&args.model, config)?;
-        let served = iter::from_fn(|| jobs.next_if(|job| records || !has_experts(job)));
+        let adapters = adapters::load(&engine, &args.adapter)?;
+        let served =
+            iter::from_fn(|| jobs.next_if(|job| records || !has_experts(job))).map(|job| {
+                let job = job?;
+                let request = request(&job.1, &adapters).with_context(|| place(job.0))?;
+                Ok((job, request))
+            });
         let mut progress = Progress::spinner("lines replayed");
         for job in window::in_order(&engine, served, |&(.., bytes)| bytes) {
             let ((number, stored, _), outcome) = job?;
@@ -84,7 +94,13 @@ pub fn run(args: Args) -> Result<u8> {
     Ok(u8::from(differing > 0))
 }
 
-fn request(Rollout { origin, sample }: &Rollout) -> Request {
+fn request(Rollout { origin, sample }: &Rollout, adapters: &[Adapter]) -> Result<Request> {
+    let find = |digest: &String| {
+        adapters.iter().find(|adapter| adapter.digest() == digest).cloned().with_context(|| {
+            format!("it was sampled with the adapter {digest:?}; give its folder as --adapter")
+        })
+    };
+    let adapter = origin.params.adapter.as_ref().map(find).transpose()?;
     // One token past the stored end shows any difference; a sample that strays need not run on.
     let enough = u32::try_from(sample.token_ids.len() + 1).unwrap_or(u32::MAX);
     let limit = origin.token_limit.min(enough);
@@ -94,7 +110,7 @@ fn request(Rollout { origin, sample }: &Rollout) -> Request {
         min_tokens: origin.params.min_tokens.min(limit),
         ..origin.params.with_seed(origin.seed)
     };
-    Request::new(origin.prompt_token_ids.clone(), params)
+    Ok(Request { adapter, ..Request::new(origin.prompt_token_ids.clone(), params) })
 }
 
 /// What differs first. It narrows down the cause.

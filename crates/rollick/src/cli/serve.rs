@@ -1,6 +1,7 @@
 //! `rollick serve`
 
 use crate::EngineConfig;
+use crate::cli::adapters::ServeFlags;
 use rollick_server::{Server, ServerConfig};
 
 const EXAMPLES: &str = "\
@@ -23,12 +24,15 @@ pub struct Args {
     #[command(flatten)]
     server: ServerConfig,
     #[command(flatten)]
+    adapters: ServeFlags,
+    #[command(flatten)]
     engine: EngineConfig,
 }
 
-pub fn run(Args { model, weight_version, server, engine }: Args) -> anyhow::Result<u8> {
+pub fn run(Args { model, weight_version, server, adapters, engine }: Args) -> anyhow::Result<u8> {
+    let name = server.served_model_name.clone().unwrap_or(model.clone());
     // Before the model, so that a port in use is reported at once.
     let server = Server::bind(server)?;
-    server.run(crate::load(&model, &EngineConfig { weight_version, ..engine })?)?;
+    server.run(adapters.start(&model, &name, EngineConfig { weight_version, ..engine })?)?;
     Ok(0)
 }

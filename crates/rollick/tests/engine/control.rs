@@ -20,7 +20,7 @@ fn pair() -> (Folder, Folder) {
     (old, new)
 }
 
-fn long() -> Request {
+pub fn long() -> Request {
     Request::new(vec![7; 20], SamplingParams { ignore_eos: true, ..up_to(LENGTH as u32) })
 }
 
@@ -40,9 +40,17 @@ impl Observer for Gate {
 
 /// Submits `long()`, and has the engine hear what `act` says just after its first token.
 fn in_mid_sample<T>(engine: &Engine, act: impl FnOnce() -> T) -> (Pending, T) {
+    in_mid_request(engine, long(), act)
+}
+
+pub fn in_mid_request<T>(
+    engine: &Engine,
+    request: Request,
+    act: impl FnOnce() -> T,
+) -> (Pending, T) {
     let ((reached, reach), (_open, opened)) = (mpsc::channel(), mpsc::channel());
     engine.observe(Arc::new(Gate(Mutex::new(Some((reached, opened)))))).unwrap();
-    let pending = engine.submit(long()).unwrap();
+    let pending = engine.submit(request).unwrap();
     reach.recv().unwrap();
     (pending, act())
 }

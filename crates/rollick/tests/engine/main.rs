@@ -3,6 +3,7 @@
 //! Every test runs on the device that `ROLLICK_TEST_DEVICE` names, or on the CPU. Those of control,
 //! handoff and weights run on the kind of model that `ROLLICK_TEST_MODEL` names, or on a dense one.
 
+mod adapters;
 mod control;
 mod graphs;
 mod handoff;

@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::support::{Folder, cache_for, config, on_cuda, sample, settled, size, skip, up_to};
 
 /// A mixture and a hybrid too, where the device runs them.
-fn models() -> impl Iterator<Item = Folder> {
+pub fn models() -> impl Iterator<Item = Folder> {
     let others =
         [(DType::Bf16, mixture()), (DType::F32, hybrid())].into_iter().filter(|_| !on_cuda());
     dense_models().into_iter().chain(others.map(|(dtype, config)| Folder::random(dtype, config)))
@@ -81,7 +81,7 @@ fn alone(engine: &Engine, request: &Request) -> (Vec<Completion>, Option<Vec<Tok
             engine.reset_prefix_cache().unwrap();
             let seed = request.params.seed.map(|seed| seed.wrapping_add(index.into()));
             let params = SamplingParams { n: 1, seed, ..request.params.clone() };
-            engine.generate(Request::new(request.token_ids.clone(), params)).unwrap()
+            engine.generate(Request { params, ..request.clone() }).unwrap()
         })
         .collect();
     let completions = outputs.iter_mut().map(|output| output.completions.remove(0)).collect();
@@ -90,12 +90,41 @@ fn alone(engine: &Engine, request: &Request) -> (Vec<Completion>, Option<Vec<Tok
 
 #[test]
 fn no_batch_cache_state_or_engine_setting_changes_a_bit() {
+    samples_are_the_same_in_any_company(false);
+}
+
+#[test]
+fn no_adapter_in_the_batch_changes_a_bit_of_another_sample() {
+    if on_cuda() {
+        return skip("a GPU takes no adapters");
+    }
+    samples_are_the_same_in_any_company(true);
+}
+
+fn samples_are_the_same_in_any_company(enable_lora: bool) {
     for (seed, folder) in (0..).zip(models()) {
         let rng = &mut Rng::with_seed(seed);
-        let mut requests: Vec<_> = (0..14).map(|_| random_request(rng)).collect();
-        let quiet = folder.engine();
-        let mut expected: Vec<_> =
-            requests.iter().map(|request| bits(&alone(&quiet, request))).collect();
+        let load = |config: &EngineConfig| {
+            let engine = folder.load(&EngineConfig { enable_lora, ..config.clone() });
+            for (name, rank, part) in [("0", 16, ""), ("1", 5, ".v_proj"), ("2", 23, "mlp")] {
+                let lora = || folder.lora(rank, rank as usize, |name| name.contains(part));
+                _ = enable_lora.then(|| engine.load_adapter(name, lora()).unwrap());
+            }
+            engine
+        };
+        // Adapter 3 is the base.
+        let mut requests: Vec<_> = (0..14).map(|index| (index % 4, random_request(rng))).collect();
+        let on = |engine: &Engine, (adapter, request): &(usize, Request)| Request {
+            adapter: engine.adapter(&adapter.to_string()).ok(),
+            ..request.clone()
+        };
+        // An engine that never had an adapter vouches for the base.
+        let (quiet, plain) = (load(&config()), folder.engine());
+        let expect = |request: &(usize, Request)| {
+            let engine = if request.0 == 3 { &plain } else { &quiet };
+            bits(&alone(engine, &on(engine, request)))
+        };
+        let mut expected: Vec<_> = requests.iter().map(expect).collect();
 
         let (mut preemptions, mut hits) = (0, 0);
         for round in 0..8 {
@@ -114,12 +143,14 @@ fn no_batch_cache_state_or_engine_setting_changes_a_bit() {
                 kv_cache_tokens: cache_for(&quiet, if tight { rng.usize(128..260) } else { 4096 }),
                 ..Default::default()
             };
-            let engine = folder.load(&config);
+            let engine = load(&config);
             let order = rng.u64(..);
             Rng::with_seed(order).shuffle(&mut requests);
             Rng::with_seed(order).shuffle(&mut expected);
-            let pending: Vec<_> =
-                requests.iter().map(|request| engine.submit(request.clone()).unwrap()).collect();
+            let pending: Vec<_> = requests
+                .iter()
+                .map(|request| engine.submit(on(&engine, request)).unwrap())
+                .collect();
             for (pending, expected) in pending.into_iter().zip(&expected) {
                 let output = pending.wait().unwrap();
                 let got = bits(&(output.completions, output.prompt_logprobs));

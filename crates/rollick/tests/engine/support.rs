@@ -2,9 +2,11 @@
 
 use std::io::Write;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 use rollick::{
-    Completion, Device, Engine, EngineConfig, Request, SamplingParams, Stats, Token, WeightUpdate,
+    Completion, Device, Engine, EngineConfig, LoraFiles, NamedTensor, Request, SamplingParams,
+    Stats, Token, WeightUpdate,
 };
 use rollick_model::DType;
 use rollick_model::testing::{TinyModel, hybrid, mixture};
@@ -91,6 +93,26 @@ impl Folder {
     pub fn update(&self, engine: &Engine, version: &str) -> WeightUpdate {
         let tensors = engine.read_weights(self.0.path(), true).unwrap();
         WeightUpdate { tensors, version: Some(version.into()), complete: true }
+    }
+
+    /// A random adapter on the matrices whose names are `chosen`, with a scale of 2.
+    pub fn lora(&self, seed: u64, rank: usize, chosen: impl Fn(&str) -> bool) -> LoraFiles {
+        let (mut rng, mut tensors) = (fastrand::Rng::with_seed(seed), Vec::new());
+        for (name, (shape, _)) in &self.1.tensors {
+            let module = name.trim_end_matches(".weight");
+            let (&[outputs, inputs], true) =
+                (&shape[..], chosen(module) && !name.contains("embed"))
+            else {
+                continue;
+            };
+            for (side, shape) in [("A", vec![rank, inputs]), ("B", vec![outputs, rank])] {
+                let values = (0..shape[0] * shape[1]).map(|_| 0.3 * rng.f32() - 0.15);
+                let data = Arc::new(Vec::from_iter(values.flat_map(f32::to_le_bytes)));
+                let name = format!("base_model.model.{module}.lora_{side}.weight");
+                tensors.push(NamedTensor { name, dtype: DType::F32, shape, data });
+            }
+        }
+        LoraFiles { config: json!({"r": rank, "lora_alpha": 2 * rank}), tensors }
     }
 
     /// A mixture records its experts, so that comparing completions compares those too.

@@ -3,10 +3,11 @@
 mod workload;
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use crate::backend::Backend;
-use crate::{Engine, EngineConfig};
+use crate::{Adapter, Engine, EngineConfig, Request};
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use rollick_core::Ceilings;
@@ -14,7 +15,7 @@ use rollick_model::Model;
 use serde::Serialize;
 
 use self::workload::{Costs, Shape, Workload};
-use crate::cli::console;
+use crate::cli::{adapters, console};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,6 +33,9 @@ pub struct Args {
     /// Runs of each workload; the median counts
     #[arg(long, value_name = "N", default_value = "1")]
     runs: NonZeroUsize,
+    /// Sample with the LoRA adapter that PEFT saved in this folder; the limit leaves it out
+    #[arg(long, value_name = "FOLDER")]
+    adapter: Option<PathBuf>,
     /// Print JSON in place of a table
     #[arg(long)]
     json: bool,
@@ -60,18 +64,20 @@ struct Row {
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
     let workloads = if args.workload.is_empty() { &Workload::USUAL[..] } else { &args.workload };
+    let config = adapters::enable(args.adapter.as_slice(), &args.engine)?;
     let model = Model::open(&crate::model_dir(&args.model)?)?;
     let backend = Backend::open(args.engine.device, &model.schema.config)?;
     let costs = Costs::new(model, backend.is_gpu());
     let before = backend.measure_ceilings(&args.engine)?;
 
-    let engine = crate::load(&args.model, &args.engine)?;
+    let engine = crate::load(&args.model, &config)?;
+    let adapter = adapters::load(&engine, args.adapter.as_slice())?.pop();
     let device = engine.info().device.clone();
-    time(&engine, &[Shape { prompt: 8, n: 2, new: 4 }])?;
+    time(&engine, &adapter, &[Shape { prompt: 8, n: 2, new: 4 }])?;
     let mut times = vec![Vec::new(); workloads.len()];
     for _ in 0..args.runs.get() {
         for (workload, times) in workloads.iter().zip(&mut times) {
-            let seconds = time(&engine, &workload.shapes());
+            let seconds = time(&engine, &adapter, &workload.shapes());
             times.push(seconds.with_context(|| format!("workload {}", name(*workload)))?);
         }
     }
@@ -103,9 +109,11 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
 }
 
 /// Seconds from the first request to the last token.
-fn time(engine: &Engine, shapes: &[Shape]) -> anyhow::Result<f64> {
+fn time(engine: &Engine, adapter: &Option<Adapter>, shapes: &[Shape]) -> anyhow::Result<f64> {
     let limits = &engine.info().limits;
-    let requests: Vec<_> = shapes.iter().map(|shape| shape.request(limits.vocab_size)).collect();
+    let request =
+        |shape: &Shape| Request { adapter: adapter.clone(), ..shape.request(limits.vocab_size) };
+    let requests: Vec<_> = shapes.iter().map(request).collect();
     engine.reset_prefix_cache()?;
     let start = Instant::now();
     let pending: Result<Vec<_>, _> =

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
 
-use crate::{Engine, EngineInfo, Request, SamplingParams, derive_seed};
+use crate::{Adapter, Engine, EngineInfo, Request, SamplingParams, derive_seed};
 use anyhow::{Context, Result};
 
 use super::input::{Input, Prompt};
@@ -14,13 +14,14 @@ use super::{Args, resume, row, sampling};
 use crate::cli::console::{self, Progress, count};
 use crate::cli::lines::Lines;
 use crate::cli::rollout::{Origin, Params, Rollout, Run, Sample, VERSION};
-use crate::cli::window;
+use crate::cli::{adapters, window};
 
 /// Everything that decides the bytes of the rollout file.
 pub struct Plan<'a> {
     pub input: &'a Input,
     pub params: &'a Params,
     pub engine: &'a EngineInfo,
+    pub adapter: Option<Adapter>,
     pub model: String,
     pub seed: u64,
     pub shard: Option<String>,
@@ -31,19 +32,23 @@ pub type Group = (Rc<Prompt>, Range<u32>);
 
 pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     // What can fail without the model fails before the wait for it.
-    let params = args.sampling.params(&args.engine)?;
+    let mut params = args.sampling.params(&args.engine)?;
+    let config = adapters::enable(args.adapter.as_slice(), &args.engine)?;
     let lines = Lines::open(input, row::MAX_LINE_BYTES)?;
     let existing = Output::existing(path, args.resume)?;
     let earlier = existing.as_ref().map(resume::earlier_run).transpose()?.unwrap_or_default();
     let spool = Output::scratch_file(path)?;
 
-    let engine = window::load(&args.model, args.engine.clone())?;
+    let engine = window::load(&args.model, config)?;
+    let adapter = adapters::load(&engine, args.adapter.as_slice())?.pop();
+    params.adapter = adapter.as_ref().map(|adapter| adapter.digest().into());
     sampling::check(&params, &engine)?;
     let input = Input::check(lines, spool, &engine, &params, args)?;
     let plan = Plan {
         input: &input,
         params: &params,
         engine: engine.info(),
+        adapter,
         // The same weights may have moved, and the file should not show it.
         model: earlier.model.unwrap_or_else(|| args.model.clone()),
         seed: args.sampling.seed.or(earlier.seed).unwrap_or_else(sampling::draw_seed),
@@ -135,7 +140,8 @@ impl Plan<'_> {
 
     fn request(&self, (prompt, samples): Group) -> Request {
         let params = self.params.with_seed(self.sample_seed(&prompt, samples.start));
-        Request::new(prompt.token_ids.clone(), SamplingParams { n: samples.len() as u32, ..params })
+        let params = SamplingParams { n: samples.len() as u32, ..params };
+        Request { adapter: self.adapter.clone(), ..Request::new(prompt.token_ids.clone(), params) }
     }
 
     fn sample_seed(&self, prompt: &Prompt, sample: u32) -> u64 {

@@ -18,6 +18,7 @@ use self::encoder::{Encoder, TemplateFlags};
 use self::input::Shard;
 use self::row::Content;
 use self::sampling::SamplingFlags;
+use crate::cli::adapters;
 use crate::cli::console::{self, Progress, count};
 
 const EXAMPLES: &str = r#"Examples:
@@ -58,6 +59,9 @@ pub struct Args {
     /// Run every Nth row, starting at row I; both rows and shards count from 0
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
+    /// Sample with the LoRA adapter that PEFT saved in this folder
+    #[arg(long, value_name = "FOLDER")]
+    adapter: Option<PathBuf>,
     #[command(flatten)]
     template: TemplateFlags,
     #[command(flatten)]
@@ -84,7 +88,9 @@ fn print_samples(args: &Args, prompt: &str) -> Result<()> {
         "--max-tokens must be at least 1, unless a file run scores prompts with --prompt-logprobs"
     );
     let params = args.sampling.params(&args.engine)?;
-    let engine = crate::load(&args.model, &args.engine)?;
+    let folders = args.adapter.as_slice();
+    let engine = crate::load(&args.model, &adapters::enable(folders, &args.engine)?)?;
+    let adapter = adapters::load(&engine, folders)?.pop();
     sampling::check(&params, &engine)?;
     let mut encoder = Encoder::new(&engine, &args.template);
     let token_ids =
@@ -95,7 +101,8 @@ fn print_samples(args: &Args, prompt: &str) -> Result<()> {
     let seed = args.sampling.seed.unwrap_or_else(sampling::draw_seed);
     let started = Instant::now();
     let waiting = Progress::waiting("sampling");
-    let output = engine.generate(Request::new(token_ids, params.with_seed(seed)))?;
+    let output =
+        engine.generate(Request { adapter, ..Request::new(token_ids, params.with_seed(seed)) })?;
     let elapsed = started.elapsed();
     drop(waiting);
 

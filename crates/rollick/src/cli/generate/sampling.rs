@@ -112,6 +112,7 @@ impl SamplingFlags {
             return_sampling_mask: self.return_sampling_mask,
             enable_return_routed_experts: engine.enable_return_routed_experts,
             routed_experts_prompt_start: self.routed_experts_prompt_start.unwrap_or(0),
+            adapter: None,
         };
         let any_model =
             Limits { vocab_size: usize::MAX, max_model_len: usize::MAX, eos_token_ids: Vec::new() };

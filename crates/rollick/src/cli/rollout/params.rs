@@ -33,6 +33,9 @@ pub struct Params {
     pub enable_return_routed_experts: bool,
     #[serde(default, skip_serializing_if = "is_unused")]
     pub routed_experts_prompt_start: u32,
+    /// Its digest.
+    #[serde(default, skip_serializing_if = "is_unused")]
+    pub adapter: Option<String>,
 }
 
 fn is_unused<T: Default + PartialEq>(value: &T) -> bool {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
 use rollick_core::RequestError;
-use rollick_model::{Model, ModelError, NamedTensor, Weights};
+use rollick_model::{Model, ModelError, NamedTensor, PatchedCheckpoint, Weights};
 
 use crate::pending::receive_within;
 use crate::worker::{Command, Operation};
@@ -181,6 +181,12 @@ impl Engine {
     /// For a `complete` update, tensors outside the language model are left out with a warning.
     pub fn read_weights(&self, dir: &Path, complete: bool) -> Result<Vec<NamedTensor>, ModelError> {
         Model::read_update(&self.schema.config, dir, complete)
+    }
+
+    /// The checkpoint that the engine started from, read again, for deltas to be applied to.
+    #[doc(hidden)]
+    pub fn read_base(&self) -> Result<PatchedCheckpoint, ModelError> {
+        PatchedCheckpoint::read(&self.schema.config, &self.info().folder)
     }
 
     /// Stops serving until [`Engine::resume`]. It is done once no step runs.

@@ -1,5 +1,6 @@
 //! The handle that callers share.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -25,6 +26,7 @@ pub struct Setup {
     pub tokenizer: Option<Tokenizer>,
     pub adapters: Option<Adapters>,
     pub model: String,
+    pub folder: PathBuf,
     pub schema: Arc<Schema>,
     /// Of every tensor.
     pub digests: Digests,
@@ -43,6 +45,8 @@ pub struct Setup {
 pub struct EngineInfo {
     /// The name or folder that the model was loaded by.
     pub model: String,
+    /// Where its files are.
+    pub folder: PathBuf,
     /// Identifies the weights that it loaded, and the parts of the config that change the logits.
     /// [`Engine::status`] has the present ones.
     pub initial_fingerprint: String,
@@ -263,6 +267,7 @@ impl Setup {
         }
         EngineInfo {
             model: self.model.clone(),
+            folder: self.folder.clone(),
             initial_fingerprint: self
                 .schema
                 .fingerprint(&self.digests)

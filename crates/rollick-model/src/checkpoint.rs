@@ -119,9 +119,13 @@ fn shard_names(dir: &Path) -> Result<BTreeSet<PathBuf>, ModelError> {
         return Err(ModelError::new(dir, problem));
     }
     let names: BTreeSet<_> = json::read::<Index>(&path)?.weight_map.into_values().collect();
-    let inside = |name: &&PathBuf| name.components().all(|c| matches!(c, Component::Normal(_)));
-    match names.iter().find(|name| !inside(name)) {
+    match names.iter().find(|name| !stays_inside(name)) {
         Some(name) => Err(ModelError::new(&path, format!("shard {name:?} is outside the folder"))),
         None => Ok(names),
     }
+}
+
+/// Whether joining it to a folder gives a path in that folder.
+pub(crate) fn stays_inside(name: &Path) -> bool {
+    name.components().all(|part| matches!(part, Component::Normal(_)))
 }

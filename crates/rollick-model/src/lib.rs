@@ -3,6 +3,7 @@
 mod checkpoint;
 mod config;
 mod decoder;
+mod delta;
 mod digest;
 mod error;
 mod executor;
@@ -24,6 +25,7 @@ mod weights;
 
 pub use config::{ModelConfig, Scales};
 pub use decoder::{Attention, Decoder, DeltaNet, Experts, LinearId, Mlp, Norms, Ops, VectorId};
+pub use delta::PatchedCheckpoint;
 pub use digest::{Digest, Digests};
 pub use error::ModelError;
 pub use executor::ModelExecutor;

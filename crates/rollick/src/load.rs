@@ -76,6 +76,7 @@ fn setup(
         tokenizer,
         adapters,
         model: name,
+        folder: dir.into(),
         schema: Arc::new(model.schema.clone()),
         digests: model.weights.digests.clone(),
         dtype,

@@ -200,6 +200,7 @@ impl Rig {
             tokenizer: None,
             adapters: None,
             model: String::new(),
+            folder: dir.path().into(),
             schema: Arc::new(schema),
             digests: weights.digests.clone(),
             dtype: DType::F32,

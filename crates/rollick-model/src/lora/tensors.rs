@@ -75,6 +75,8 @@ fn pairs(
     let mut found: BTreeMap<String, [Option<NamedTensor>; 2]> = BTreeMap::new();
     for tensor in tensors {
         let name = tensor.name.strip_prefix("base_model.model.").unwrap_or(&tensor.name);
+        // SkyRL writes vLLM's name for the text of a multimodal model.
+        let name = name.strip_prefix("language_model.").unwrap_or(name);
         if !schema.config.uses(name) {
             continue;
         }

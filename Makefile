@@ -10,7 +10,7 @@ CARGO_FLAGS := --locked --workspace --features rollick/cuda-emulator
 test: export LD_LIBRARY_PATH = $(shell echo $(CURDIR)/$(VENV)/lib/python*/site-packages/nvidia/cu13/lib)
 test: export ROLLICK_REQUIRE_NVRTC = 1
 test: export CUDA_VISIBLE_DEVICES =
-test: lint develop $(VENV)/transformers4
+test: lint develop $(VENV)/transformers4 $(VENV)/verl
 	cargo test $(CARGO_FLAGS)
 	ROLLICK_TEST_MODEL=mixture cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
 	ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
@@ -50,6 +50,10 @@ $(VENV)/installed: tests/requirements.txt
 
 $(VENV)/transformers4: tests/requirements-transformers4.txt $(VENV)/installed
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ --requirement $<
+	touch $@
+
+$(VENV)/verl: tests/requirements-verl.txt $(VENV)/installed
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --no-deps --target $@ --requirement $<
 	touch $@
 
 # Rollick against other CPU engines. `make bench BENCH_FLAGS=--help` lists the options.

@@ -1,0 +1,57 @@
+"""Runs tests/verl_plugin in an interpreter of its own, with the packages that verl needs."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import tomllib
+from harness import PATIENCE, ROOT
+
+VERL = ROOT / ".venv" / "verl"
+CHECKS = ROOT / "tests" / "verl_plugin"
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Runs Python where the package has the entry points that pip would give it."""
+    if not VERL.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("`make test` installs verl")
+    metadata = tmp_path_factory.mktemp("site") / "rollick-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: rollick\nVersion: 0\n")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    with open(metadata / "entry_points.txt", "w") as file:
+        for group, points in project["entry-points"].items():
+            print(f"[{group}]", *(f"{a} = {b}" for a, b in points.items()), sep="\n", file=file)
+    path = os.pathsep.join(map(str, [VERL, metadata.parent, ROOT / "python", CHECKS]))
+
+    def run(*args, **variables):
+        env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
+        subprocess.run([sys.executable, *args], env=env, cwd=ROOT, timeout=3 * PATIENCE, check=True)
+
+    return run
+
+
+def test_the_plug_in_loads_no_more_of_verl_and_spares_other_rollouts(python):
+    script = """
+import sys, verl
+assert "rollick.verl" in sys.modules and "verl.workers" not in sys.modules
+
+from verl.workers.rollout import base, replica
+names = {"vllm", "sglang", "trtllm", "rollick"}
+assert set(replica.RolloutReplicaRegistry._registry) == names
+assert {name for name, _ in base._ROLLOUT_REGISTRY} == names
+assert "rollick.verl._replica" not in sys.modules
+
+# As under a verl that has moved its private registry.
+del base._ROLLOUT_REGISTRY
+sys.modules["rollick.verl"].register()
+"""
+    python("-c", script)
+
+
+def test_verl_drives_rollick(python):
+    # The later huggingface-hub declares a plugin that this one lacks.
+    checks = sorted(CHECKS.glob("check_*.py"))
+    python("-m", "pytest", "-p", "no:cacheprovider", *checks, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")

@@ -67,6 +67,11 @@ bench: $(VENV)/installed
 test-large: develop
 	ROLLICK_TEST_LARGE_MODELS=1 $(BIN)/pytest -s tests/test_accuracy.py -k large
 
+# Whole GRPO runs of verl's trainers, on CPUs.
+.PHONY: test-verl-training
+test-verl-training: develop $(VENV)/verl
+	ROLLICK_TEST_VERL_TRAINING=1 $(BIN)/pytest -s tests/python/test_verl.py -k trains
+
 # Load and faults on a prefill/decode pair. `make soak SOAK_FLAGS=--help` lists the options.
 .PHONY: soak
 soak: develop

@@ -51,7 +51,17 @@ sys.modules["rollick.verl"].register()
     python("-c", script)
 
 
-def test_verl_drives_rollick(python):
+def run_checks(python, *args):
     # The later huggingface-hub declares a plugin that this one lacks.
-    checks = sorted(CHECKS.glob("check_*.py"))
-    python("-m", "pytest", "-p", "no:cacheprovider", *checks, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    python("-m", "pytest", "-p", "no:cacheprovider", *args, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+
+
+def test_verl_drives_rollick(python):
+    run_checks(python, *sorted(CHECKS.glob("check_*.py")))
+
+
+@pytest.mark.skipif(
+    not os.environ.get("ROLLICK_TEST_VERL_TRAINING"), reason="`make test-verl-training` runs it"
+)
+def test_verl_trains(python):
+    run_checks(python, "-s", "--disable-warnings", CHECKS / "slow_training.py")

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 
+import local_cluster
 import numpy as np
 import pytest
 import ray
@@ -15,7 +16,9 @@ from transformers import AutoTokenizer
 from verl import DataProto
 from verl.checkpoint_engine import CheckpointEngineManager
 from verl.experimental.agent_loop import AgentLoopManager
+from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.rollout import get_rollout_class
 from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerManager
 
@@ -43,6 +46,30 @@ def deploy(config, trainer, backend, **placement):
     sync = omega_conf_to_dataclass(config.actor_rollout_ref.rollout.checkpoint_engine)
     sync.backend = backend
     return Deployment(servers, CheckpointEngineManager(sync, trainer, servers.get_replicas()))
+
+
+@pytest.fixture(scope="module")
+def trainer(configure, tmp_path_factory):
+    with local_cluster.running(tmp_path_factory.mktemp("cluster"), num_cpus=5):
+        config = configure().actor_rollout_ref
+        worker = RayClassWithInitArgs(ray.remote(ActorRolloutRefWorker), config, "actor_rollout")
+        pool = RayResourcePool([1], max_colocate_count=1)
+        group = RayWorkerGroup(pool, worker, device_name="cpu")
+        group.init_model()
+        yield group
+
+
+@pytest.fixture
+def train(trainer, folders):
+    """Stands in for the optimizer: the trainer's weights become those of a named policy."""
+
+    def load(worker, weights):
+        for name, parameter in worker.actor.engine.module.state_dict().items():
+            parameter.to_local().copy_(weights[name])
+
+    return lambda name: ray.get(
+        trainer.workers[0].__ray_call__.remote(load, load_model(folders[name]).state_dict())
+    )
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,15 @@
 """verl ships no platform for CPUs. This one lets its FSDP2 engine run on them, over gloo."""
 
 import contextlib
+import os
 
 import torch
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry
+
+# Without a file to meet at, a group of workers would listen on every interface.
+if group := os.environ.get("WG_PREFIX"):
+    os.environ["DIST_INIT_METHOD"] = f"file://{os.environ['ROLLICK_TEST_MEETING_FOLDER']}/{group}"
 
 # verl calls these on any device module.
 torch.cpu.empty_cache = lambda: None

@@ -1,6 +1,7 @@
-"""verl's checkpoint engines need GPUs. This one goes through a file."""
+"""verl's checkpoint engines need GPUs. This one goes through a file, from one trainer worker."""
 
 import asyncio
+import os
 from pathlib import Path
 
 import torch
@@ -9,8 +10,8 @@ from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 
 @CheckpointEngineRegistry.register("file")
 class FileCheckpointEngine(CheckpointEngine):
-    def __init__(self, bucket_size, path, is_master=False):
-        self.path = Path(path)
+    def __init__(self, bucket_size, is_master=False):
+        self.path = Path(os.environ["ROLLICK_TEST_MEETING_FOLDER"], "weights.pt")
 
     def prepare(self):
         self.path.unlink(missing_ok=True)
@@ -33,6 +34,7 @@ class FileCheckpointEngine(CheckpointEngine):
         while not self.path.exists():
             await asyncio.sleep(0.01)
         for name, tensor in torch.load(self.path).items():
-            yield name, tensor
-            # The real engines reuse their buffers.
-            tensor.fill_(torch.nan)
+            buffer = tensor.clone()
+            yield name, buffer
+            # The real engines reuse theirs.
+            buffer.fill_(torch.nan)

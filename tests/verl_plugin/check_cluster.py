@@ -233,7 +233,6 @@ def test_a_failed_update_changes_nothing(hybrid, configure, folders, plain):
         ((pair for pair in weights.items() if pair[0] != NORM), {}, NORM),
         ([*weights.items(), (NORM, weights[NORM])], {}, "twice"),
         (weights.items(), {"wire_format": "delta_flush"}, "checkpoint_engine.backend"),
-        (weights.items(), {"peft_config": {"r": 4}}, "lora.merge=True"),
     ]:
         with pytest.raises((OSError, ValueError), match=message):
             update(pairs, **options)

@@ -1,13 +1,18 @@
 """The server's class without Ray, where a test decides the order of events."""
 
 import asyncio
+import copy
 import functools
 import logging
+from types import SimpleNamespace
 
 import pytest
+import reference
 import torch
+from peft import LoraConfig, get_peft_model
 from policies import PADDING, load_model
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.fsdp_utils import collect_lora_params, replace_lora_wrapper
 from verl.workers.rollout import get_rollout_class
 from verl.workers.rollout.replica import RolloutMode, get_rollout_replica_class
 from verl.workers.rollout.utils import ensure_async_iterator
@@ -19,6 +24,16 @@ from rollick.verl._settings import engine_settings
 
 PROMPT = [256, *range(40, 80)]
 ENDLESS = {"ignore_eos": True, "max_tokens": 90_000}
+
+
+class AsActor:
+    def __init__(self, server):
+        self.server = server
+
+    def __getattr__(self, name):
+        method = getattr(self.server, name)
+        # Ray copies the arguments as the call is made.
+        return SimpleNamespace(remote=lambda *args: method(*copy.deepcopy(args)))
 
 
 def in_event_loop(test):
@@ -35,7 +50,7 @@ def start(configure):
         config = configure(*overrides).actor_rollout_ref
         rollout = omega_conf_to_dataclass(config.rollout)
         server = RollickServer(rollout, mode)
-        await server.start(config.model, engine_settings(rollout, has_gpu=False))
+        await server.start(config.model, engine_settings(rollout, config.model, has_gpu=False))
         return server
 
     return start
@@ -162,6 +177,37 @@ async def test_the_mode_decides_how_deep_a_sleep_is(start, mode, overrides, slee
             await ask(server)
 
 
+@in_event_loop
+async def test_unmerged_lora_follows_a_base_sync_and_outlasts_sleeps(start, configure, folders):
+    overrides = ["model.lora_rank=4", "rollout.checkpoint_engine.backend=naive"]
+    server = await start(*overrides, "rollout.logprobs_mode=raw_logprobs")
+    config = configure(*overrides).actor_rollout_ref
+    rollout = get_rollout_class("rollick")(config.rollout, config.model, None, replica_rank=0)
+    rollout._server = AsActor(server)
+    lora = LoraConfig(r=4, lora_alpha=16, target_modules=["q_proj", "v_proj", "o_proj"])
+    model = get_peft_model(load_model(folders["random"]), lora)
+    for step in 1, 2:
+        for name, weight in model.named_parameters():
+            if "lora_" in name:
+                weight.data = (torch.randn_like(weight) / 10).bfloat16().float()
+        # The calls of verl's worker, with the tensors of its FSDP engine.
+        options = {"peft_config": lora.to_dict(), "global_steps": step}
+        await rollout.release()
+        await rollout.resume(["weights"])
+        if step == 1:
+            base = collect_lora_params(model, layered_summon=False, base_sync_done=False)
+            base = {replace_lora_wrapper(name, lora): one for name, one in base.items()}
+            await rollout.update_weights(base.items(), base_sync_done=False, **options)
+        adapter = collect_lora_params(model, layered_summon=False, base_sync_done=True)
+        await rollout.update_weights(adapter.items(), base_sync_done=True, **options)
+        await rollout.resume(["kv_cache"])
+        output = await ask(server, logprobs=True, ignore_eos=True)
+        routes = torch.from_numpy(output.routed_experts).long()
+        expected, _ = reference.logprobs(model, PROMPT + output.token_ids, routes)
+        reference.assert_close(torch.tensor(output.log_probs), expected[-8:])
+        assert output.extra_fields["global_steps"] == step
+
+
 @pytest.mark.parametrize("mode", ["raw", "processed"])
 @in_event_loop
 async def test_samples_are_a_plain_engines(start, plain, mode):
@@ -248,6 +294,7 @@ async def test_bad_requests_are_refused_by_name(start):
         ("rollout.pipeline_model_parallel_size=2", "rollout.pipeline_model_parallel_size=1"),
         ("rollout.data_parallel_size=2", "rollout.data_parallel_size=1"),
         ("rollout.expert_parallel_size=2", "rollout.expert_parallel_size=1"),
+        ("model.lora_rank=4", "lora.merge=True: a checkpoint engine"),
         ("rollout.quantization=fp8", "rollout.quantization=null"),
         ("actor.fsdp_config.qat.enable=True", "qat.enable=False"),
         ("rollout.logprobs_mode=raw_logits", "rollout.logprobs_mode=processed_logprobs"),
@@ -261,12 +308,6 @@ def test_a_refused_setting_is_named(configure, override, advice):
         get_rollout_replica_class("rollick")(0, config.rollout, config.model)
 
 
-def test_unmerged_lora_is_refused_before_any_rollout(configure):
-    config = configure("model.lora_rank=4").actor_rollout_ref
-    with pytest.raises(ValueError, match="lora.merge=True"):
-        get_rollout_class("rollick")(config.rollout, config.model, None, replica_rank=0)
-
-
 def test_a_setting_without_effect_is_reported(configure, caplog):
     config = configure("rollout.enable_chunked_prefill=False").actor_rollout_ref
     with caplog.at_level(logging.WARNING, "rollick"):
@@ -278,7 +319,7 @@ def test_settings_for_a_gpu(configure):
     def settings(*overrides):
         config = configure("rollout.engine_kwargs.rollick.device=null", *overrides)
         rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
-        return engine_settings(rollout, has_gpu=True)
+        return engine_settings(rollout, config.actor_rollout_ref.model, has_gpu=True)
 
     expected = {"device": "cuda", "gpu_memory_utilization": 0.5, "no_graphs": True, "threads": 1}
     expected |= {"max_model_len": 99, "max_num_seqs": 8, "max_num_batched_tokens": 8192}
@@ -288,3 +329,6 @@ def test_settings_for_a_gpu(configure):
     assert "gpu_memory_utilization" not in sized
     with pytest.raises(ValueError, match="dtype=bfloat16"):
         settings("rollout.dtype=float16")
+    with pytest.raises(ValueError, match="lora.merge=True"):
+        settings("model.lora_rank=4")
+    assert settings("model.lora_rank=4", "model.lora.merge=True") == settings()

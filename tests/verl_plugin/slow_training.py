@@ -15,6 +15,7 @@ STEPS = 8
 RUNS = {
     "sync": ([], ["trainer.n_gpus_per_node=2"]),
     "merged_lora": (["model.lora_rank=8", "model.lora.merge=True", "actor.optim.lr=2e-2"], []),
+    "unmerged_lora": (["model.lora_rank=8", "actor.optim.lr=2e-2"], ["trainer.n_gpus_per_node=2"]),
     "colocate_async": ([], ["trainer.v1.trainer_mode=colocate_async"]),
     "separate_async": (
         ["rollout.nnodes=1", *local_cluster.THROUGH_A_FILE],

@@ -19,10 +19,12 @@ def server_name(replica_rank: int) -> str:
 
 
 class RollickReplica(RolloutReplica):  # type: ignore[misc]
-    def __init__(self, replica_rank: int, config: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, replica_rank: int, config: Any, model_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
         # First, since verl's own checks of a parallel layout would name no setting.
-        _settings.check(config)
-        super().__init__(replica_rank, config, *args, **kwargs)
+        _settings.check(config, model_config)
+        super().__init__(replica_rank, config, model_config, *args, **kwargs)
         if self.is_reward_model:
             raise ValueError(
                 "verl calls a reward model over HTTP, which Rollick's actor does not serve; "
@@ -33,7 +35,7 @@ class RollickReplica(RolloutReplica):  # type: ignore[misc]
     async def launch_servers(self) -> None:
         [worker] = self.workers
         node, gpus = await worker.__ray_call__.remote(_place_of)
-        settings = _settings.engine_settings(self.config, has_gpu=bool(gpus))
+        settings = _settings.engine_settings(self.config, self.model_config, has_gpu=bool(gpus))
         role = "_teacher" if self.is_teacher_model else ""
         name = server_name(self.replica_rank) + role + self.name_suffix
         # The worker holds the GPU in Ray's books. Importing verl starts CUDA, so the actor must

@@ -15,7 +15,6 @@ from ._replica import server_name
 
 # verl's default of 2 GiB, from each of a node's workers at once, would fill Ray's object store.
 _MAX_BUCKET_MIB = 256
-_MERGE_LORA = "Rollick takes LoRA merged: set actor_rollout_ref.model.lora.merge=True"
 
 
 class RollickRollout(BaseRollout):  # type: ignore[misc]
@@ -26,9 +25,7 @@ class RollickRollout(BaseRollout):  # type: ignore[misc]
         self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1
     ) -> None:
         super().__init__(config, model_config, device_mesh)
-        _settings.check(self.config)
-        if _has_unmerged_lora(self.model_config):
-            raise ValueError(_MERGE_LORA)
+        _settings.check(self.config, self.model_config)
         self.replica_rank = int(os.environ["RANK"]) if replica_rank < 0 else replica_rank
 
     @functools.cached_property
@@ -51,14 +48,15 @@ class RollickRollout(BaseRollout):  # type: ignore[misc]
         peft_config: Any = None,
         base_sync_done: bool = True,
     ) -> None:
-        """`weights` yields names and tensors. From a checkpoint engine, it is asynchronous."""
+        """`weights` yields names and tensors. From a checkpoint engine, it is asynchronous.
+
+        With `peft_config`, they are a LoRA adapter's, or before `base_sync_done` its base model's.
+        """
         if wire_format != "named_tensors":
             raise ValueError(
                 f"Rollick takes whole tensors, not {wire_format}: choose another "
                 "actor_rollout_ref.rollout.checkpoint_engine.backend"
             )
-        if peft_config is not None:
-            raise ValueError(f"peft_config: {_MERGE_LORA}")
         # A worker that died may have left some.
         await self._server.drop_staged_weights.remote()
         try:
@@ -66,7 +64,9 @@ class RollickRollout(BaseRollout):  # type: ignore[misc]
         except BaseException:
             await self._server.drop_staged_weights.remote()
             raise
-        await self._server.apply_staged_weights.remote(global_steps)
+        await self._server.apply_staged_weights.remote(
+            global_steps, peft_config if base_sync_done else None
+        )
 
     async def _send(self, weights: Any) -> None:
         """Fills the next bucket while the server reads one."""
@@ -79,9 +79,3 @@ class RollickRollout(BaseRollout):  # type: ignore[misc]
                 sent = [self._server.stage_weights.remote(bucket)]
         finally:
             await asyncio.gather(*sent)
-
-
-def _has_unmerged_lora(model_config: Any) -> bool:
-    lora = model_config.lora
-    has_lora = model_config.lora_rank > 0 or lora.get("rank", 0) > 0
-    return bool(has_lora or model_config.lora_adapter_path) and not lora.get("merge", False)

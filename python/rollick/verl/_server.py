@@ -21,6 +21,7 @@ from ._sampling import Seeds, sampling_params, unsampled_ids
 
 _WEIGHTS, _KV_CACHE = "weights", "kv_cache"
 _TAGS = frozenset({_WEIGHTS, _KV_CACHE})
+_ADAPTER = "policy"
 
 
 class RollickServer:
@@ -34,6 +35,7 @@ class RollickServer:
         self._seeds = Seeds(config.seed, count_repeats=config.full_determinism)
         self._global_steps: int | None = None
         self._released: frozenset[str] = frozenset()
+        self._adapter: str | None = None
         self._staged: dict[str, Any] = {}
         # Two locks, so that an abort can end the requests that a sleep or an update waits for.
         self._memory_lock = asyncio.Lock()
@@ -43,6 +45,9 @@ class RollickServer:
         model_config = omega_conf_to_dataclass(model_config, dataclass_type=HFModelConfig)
         self._engine = load_engine(model_config, settings)
         self._unsampled = unsampled_ids(model_config, self._engine.info.vocab_size)
+        # Only a hybrid replica is sent all its weights before it wakes, and not under an adapter.
+        is_refilled = self._mode == RolloutMode.HYBRID and not settings.get("enable_lora")
+        self._sleep_level: Literal[1, 2] = 2 if is_refilled else 1
 
     async def status(self) -> dict[str, Any]:
         return {
@@ -69,9 +74,8 @@ class RollickServer:
             raise ValueError(
                 "Rollick takes only text: no images, video, audio or mm_processor_kwargs"
             )
-        return await self._sample(
-            request_id, normalize_token_ids(prompt_ids), sampling_params, priority
-        )
+        prompt = normalize_token_ids(prompt_ids)
+        return await self._sample(request_id, prompt, sampling_params, priority)
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
         """Ends requests with their tokens so far. Later ones wait, or with the flag end empty."""
@@ -86,8 +90,7 @@ class RollickServer:
 
     async def sleep(self) -> None:
         if self._mode != RolloutMode.STANDALONE:
-            # Only a hybrid replica is sent all its weights before it wakes.
-            await self._release(_TAGS, 2 if self._mode == RolloutMode.HYBRID else 1)
+            await self._release(_TAGS, self._sleep_level)
 
     async def wake_up(self, tags: Collection[str] | None = None) -> None:
         if unknown := sorted(set(tags or ()) - _TAGS):
@@ -118,14 +121,24 @@ class RollickServer:
     async def drop_staged_weights(self) -> None:
         self._staged = {}
 
-    async def apply_staged_weights(self, global_steps: int | None) -> None:
-        """All or nothing. No request spans the change, so each reports the step that made it."""
+    async def apply_staged_weights(
+        self, global_steps: int | None, adapter_config: Any = None
+    ) -> None:
+        """All or nothing. With `adapter_config`, the tensors are an adapter's.
+
+        No request spans the change, so each reports the step that made it.
+        """
         tensors, self._staged = self._staged, {}
         async with self._memory_lock:
             self._gate.close("updating")
             try:
                 await self._gate.emptied()
-                await asyncio.to_thread(self._update, tensors, global_steps)
+                if adapter_config is None:
+                    await asyncio.to_thread(self._update, tensors, global_steps)
+                else:
+                    load = self._engine.load_adapter
+                    await asyncio.to_thread(load, _ADAPTER, tensors, adapter_config)
+                    self._adapter = _ADAPTER
                 if global_steps is not None:
                     self._global_steps = global_steps
             finally:
@@ -144,7 +157,7 @@ class RollickServer:
                 seed = self._seeds.draw(request_id, prompt, self._global_steps)
                 params = dataclasses.replace(params, seed=seed)
             outputs = self._engine.generate_async(
-                [prompt], params, priority=priority, cache_salt=salt
+                [prompt], params, priority=priority, cache_salt=salt, adapter=self._adapter
             )
             async with contextlib.aclosing(outputs):
                 output = await anext(outputs)
@@ -171,6 +184,8 @@ class RollickServer:
 
     def _update(self, tensors: dict[str, Any], global_steps: int | None) -> None:
         version = None if global_steps is None else str(global_steps)
+        # Under LoRA, verl names a base weight as PEFT's wrapper does.
+        named = [(name.replace(".base_layer.", "."), one) for name, one in tensors.items()]
         with _log.flushing():
             # As complete: a stream that lacks a tensor must not leave a mix of two policies.
-            self._engine._native.update_weights(import_tensors(tensors), version, True)
+            self._engine._native.update_weights(import_tensors(named), version, True)

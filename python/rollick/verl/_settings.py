@@ -41,7 +41,7 @@ _WITHOUT_EFFECT = {
 _ENGINE_SETTINGS = sorted(set(inspect.signature(Engine).parameters) - {"model", "weights"})
 
 
-def check(config: Any) -> None:
+def check(config: Any, model_config: Any) -> None:
     """Raises once, with every setting that must change."""
     problems = [
         f"rollout.{name}={_spelled(allowed[0])}, not {value}: {reason}"
@@ -52,6 +52,8 @@ def check(config: Any) -> None:
         problems.append("model.mtp.enable_rollout=False: it has no speculative decoding")
     if config.checkpoint_engine.update_weights_bucket_megabytes < 1:
         problems.append("rollout.checkpoint_engine.update_weights_bucket_megabytes=1 or more")
+    if _adapter_rank(model_config) and config.checkpoint_engine.backend != "naive":
+        problems.append("model.lora.merge=True: a checkpoint engine sends no adapter")
     if problems:
         lines = "".join(f"\n  actor_rollout_ref.{problem}" for problem in problems)
         raise ValueError(f"Rollick needs these settings:{lines}")
@@ -68,7 +70,7 @@ def warn_of_idle_settings(config: Any) -> None:
             logger.warning("rollout.%s=%s has no effect on Rollick", name, value)
 
 
-def engine_settings(config: Any, has_gpu: bool) -> dict[str, Any]:
+def engine_settings(config: Any, model_config: Any, has_gpu: bool) -> dict[str, Any]:
     overrides = _overrides(config)
     settings = {
         # Not `auto`, which would fall back to the CPU if the GPU failed.
@@ -78,7 +80,11 @@ def engine_settings(config: Any, has_gpu: bool) -> dict[str, Any]:
         "max_num_batched_tokens": config.max_num_batched_tokens,
         "enable_return_routed_experts": config.enable_rollout_routing_replay,
     }
+    if rank := _adapter_rank(model_config):
+        settings |= {"enable_lora": True, "max_lora_rank": rank}
     if not overrides.get("device", settings["device"]).startswith("cpu"):
+        if rank:
+            raise ValueError("Rollick needs actor_rollout_ref.model.lora.merge=True on a GPU")
         if config.dtype != "bfloat16":
             raise ValueError(
                 f"Rollick needs actor_rollout_ref.rollout.dtype=bfloat16 on a GPU, "
@@ -88,6 +94,13 @@ def engine_settings(config: Any, has_gpu: bool) -> dict[str, Any]:
         if "kv_cache_tokens" not in overrides:
             settings["gpu_memory_utilization"] = config.gpu_memory_utilization
     return settings | overrides
+
+
+def _adapter_rank(model_config: Any) -> int:
+    """Zero unless LoRA comes unmerged. Megatron and FSDP each have a setting of their own."""
+    if _lookup(model_config, "lora.merge"):
+        return 0
+    return int(_lookup(model_config, "lora.rank") or _lookup(model_config, "lora_rank") or 0)
 
 
 def _overrides(config: Any) -> dict[str, Any]:

@@ -26,9 +26,9 @@ def python(tmp_path_factory):
             print(f"[{group}]", *(f"{a} = {b}" for a, b in points.items()), sep="\n", file=file)
     path = os.pathsep.join(map(str, [VERL, metadata.parent, ROOT / "python", CHECKS]))
 
-    def run(*args, **variables):
+    def run(*args, timeout=2 * PATIENCE, **variables):
         env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
-        subprocess.run([sys.executable, *args], env=env, cwd=ROOT, timeout=3 * PATIENCE, check=True)
+        subprocess.run([sys.executable, *args], env=env, cwd=ROOT, timeout=timeout, check=True)
 
     return run
 
@@ -51,9 +51,10 @@ sys.modules["rollick.verl"].register()
     python("-c", script)
 
 
-def run_checks(python, *args):
+def run_checks(python, *args, **options):
     # The later huggingface-hub declares a plugin that this one lacks.
-    python("-m", "pytest", "-p", "no:cacheprovider", *args, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    options["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    python("-m", "pytest", "-p", "no:cacheprovider", *args, **options)
 
 
 def test_verl_drives_rollick(python):
@@ -64,4 +65,6 @@ def test_verl_drives_rollick(python):
     not os.environ.get("ROLLICK_TEST_VERL_TRAINING"), reason="`make test-verl-training` runs it"
 )
 def test_verl_trains(python):
-    run_checks(python, "-s", "--disable-warnings", CHECKS / "slow_training.py")
+    run_checks(
+        python, "-s", "--disable-warnings", CHECKS / "slow_training.py", timeout=12 * PATIENCE
+    )

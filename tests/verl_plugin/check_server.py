@@ -308,6 +308,17 @@ def test_a_refused_setting_is_named(configure, override, advice):
         get_rollout_replica_class("rollick")(0, config.rollout, config.model)
 
 
+def test_other_roles_are_told_their_own_settings(configure):
+    config = configure("rollout.tensor_model_parallel_size=2").actor_rollout_ref
+    replica = functools.partial(
+        get_rollout_replica_class("rollick"), 0, config.rollout, config.model
+    )
+    with pytest.raises(ValueError, match="inference.tensor_model_parallel_size=1"):
+        replica(is_teacher_model=True)
+    with pytest.raises(ValueError, match="reward_model.rollout.name"):
+        replica(is_reward_model=True)
+
+
 def test_a_setting_without_effect_is_reported(configure, caplog):
     config = configure("rollout.enable_chunked_prefill=False").actor_rollout_ref
     with caplog.at_level(logging.WARNING, "rollick"):

@@ -11,11 +11,24 @@ from chat_models import HERMES, save_chat
 from verl.trainer.main_ppo import main
 
 STEPS = 8
+TEACHER = "distillation.teacher_models.teacher_model"
 # Settings under `actor_rollout_ref`, then the others.
 RUNS = {
     "sync": ([], ["trainer.n_gpus_per_node=2"]),
     "merged_lora": (["model.lora_rank=8", "model.lora.merge=True", "actor.optim.lr=2e-2"], []),
     "unmerged_lora": (["model.lora_rank=8", "actor.optim.lr=2e-2"], ["trainer.n_gpus_per_node=2"]),
+    "teacher": (
+        [],
+        [
+            "distillation.enabled=True",
+            "distillation.nnodes=1",
+            "distillation.n_gpus_per_node=1",
+            "distillation.distillation_loss.distillation_loss_coef=0.01",
+            f"{TEACHER}.model_path=${{actor_rollout_ref.model.path}}",
+            f"{TEACHER}.inference.tensor_model_parallel_size=1",
+            f"+{TEACHER}.inference.engine_kwargs.rollick.device=cpu",
+        ],
+    ),
     "colocate_async": ([], ["trainer.v1.trainer_mode=colocate_async"]),
     "separate_async": (
         ["rollout.nnodes=1", *local_cluster.THROUGH_A_FILE],
@@ -72,5 +85,9 @@ def test_grpo_raises_the_reward(run, tmp_path, monkeypatch):
     gap = max(step["training/rollout_probs_diff_mean"] for step in steps)
     print(f"{run}: reward {rewards[0]:.2f} to {rewards[-1]:.2f}, worst mean gap {gap:.4f}")
     assert len(rewards) == STEPS and rewards[-1] > rewards[0] + 0.2
+    if run == "teacher":
+        # It has the student's first weights.
+        losses = [step["actor/distillation/loss"] for step in steps]
+        assert losses[0] < 0.01 < losses[-1]
     # The asynchronous trainers learn from older weights' samples.
     assert "async" in run or gap < 0.01

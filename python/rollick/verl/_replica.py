@@ -20,16 +20,25 @@ def server_name(replica_rank: int) -> str:
 
 class RollickReplica(RolloutReplica):  # type: ignore[misc]
     def __init__(
-        self, replica_rank: int, config: Any, model_config: Any, *args: Any, **kwargs: Any
+        self,
+        replica_rank: int,
+        config: Any,
+        model_config: Any,
+        gpus_per_node: int = 8,
+        is_reward_model: bool = False,
+        is_teacher_model: bool = False,
+        name_suffix: str = "",
     ) -> None:
-        # First, since verl's own checks of a parallel layout would name no setting.
-        _settings.check(config, model_config)
-        super().__init__(replica_rank, config, model_config, *args, **kwargs)
-        if self.is_reward_model:
+        if is_reward_model:
             raise ValueError(
                 "verl calls a reward model over HTTP, which Rollick's actor does not serve; "
                 "set reward.reward_model.rollout.name to another engine"
             )
+        # Before verl's own checks of a parallel layout, which would name no setting.
+        _settings.check(config, model_config, is_teacher_model)
+        super().__init__(
+            replica_rank, config, model_config, gpus_per_node, False, is_teacher_model, name_suffix
+        )
         _settings.warn_of_idle_settings(self.config)
 
     async def launch_servers(self) -> None:

@@ -12,6 +12,8 @@ LOGPROBS_MODES: dict[str | None, Literal["raw", "processed"]] = {
     None: "raw",
 }
 
+_POLICY = "actor_rollout_ref"
+_TEACHER = "distillation.teacher_models.<name>.inference"
 _ONE_GPU = "each engine runs on one GPU"
 _UNQUANTIZED = "it does not quantize"
 # The values that work, the one to suggest first, and why no other does.
@@ -22,7 +24,6 @@ _LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
     "expert_parallel_size": ((1,), _ONE_GPU),
     "quantization": ((None,), _UNQUANTIZED),
     "quantization_config_file": ((None,), _UNQUANTIZED),
-    "qat.enable": ((False, None), _UNQUANTIZED),
     "dtype": (("bfloat16", "float16", "float32"), "it has no such type"),
     "load_format": (("auto", "dummy", "safetensors", "hf"), "it reads safetensors files"),
     "logprobs_mode": (tuple(LOGPROBS_MODES), "it returns no logits"),
@@ -41,25 +42,28 @@ _WITHOUT_EFFECT = {
 _ENGINE_SETTINGS = sorted(set(inspect.signature(Engine).parameters) - {"model", "weights"})
 
 
-def check(config: Any, model_config: Any) -> None:
+def check(config: Any, model_config: Any, is_teacher: bool = False) -> None:
     """Raises once, with every setting that must change."""
+    section = _TEACHER if is_teacher else f"{_POLICY}.rollout"
     problems = [
-        f"rollout.{name}={_spelled(allowed[0])}, not {value}: {reason}"
+        f"{section}.{name}={_spelled(allowed[0])}, not {value}: {reason}"
         for name, (allowed, reason) in _LIMITS.items()
         if (value := _lookup(config, name)) not in allowed
     ]
-    if _lookup(config, "mtp.enable") and _lookup(config, "mtp.enable_rollout"):
-        problems.append("model.mtp.enable_rollout=False: it has no speculative decoding")
     if config.checkpoint_engine.update_weights_bucket_megabytes < 1:
-        problems.append("rollout.checkpoint_engine.update_weights_bucket_megabytes=1 or more")
+        problems.append(f"{section}.checkpoint_engine.update_weights_bucket_megabytes=1 or more")
+    # verl copies the next two from other sections.
+    if _lookup(config, "qat.enable"):
+        problems.append(f"qat.enable=False under {_POLICY}.actor: {_UNQUANTIZED}")
+    if _lookup(config, "mtp.enable") and _lookup(config, "mtp.enable_rollout"):
+        problems.append(f"{_POLICY}.model.mtp.enable_rollout=False: it does not speculate")
     if _adapter_rank(model_config) and config.checkpoint_engine.backend != "naive":
-        problems.append("model.lora.merge=True: a checkpoint engine sends no adapter")
+        problems.append(f"{_POLICY}.model.lora.merge=True: a checkpoint engine sends no adapter")
     if problems:
-        lines = "".join(f"\n  actor_rollout_ref.{problem}" for problem in problems)
-        raise ValueError(f"Rollick needs these settings:{lines}")
+        raise ValueError("\n  ".join(["Rollick needs these settings:", *problems]))
     if unknown := sorted(_overrides(config).keys() - _ENGINE_SETTINGS):
         raise ValueError(
-            f"rollout.engine_kwargs.rollick has no setting {', '.join(unknown)}; "
+            f"{section}.engine_kwargs.rollick has no setting {', '.join(unknown)}; "
             f"it takes {', '.join(_ENGINE_SETTINGS)}"
         )
 

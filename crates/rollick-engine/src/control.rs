@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
 use rollick_core::RequestError;
-use rollick_model::{Model, ModelError, NamedTensor, PatchedCheckpoint, Weights};
+use rollick_model::{Model, ModelError, NamedTensor, PatchedCheckpoint, WeightError, Weights};
 
 use crate::pending::receive_within;
 use crate::worker::{Command, Operation};
@@ -174,6 +174,12 @@ impl Engine {
         }
         let weights = Arc::new(Mutex::new(Some(self.schema.check_update(tensors, complete)?)));
         Ok(self.operate(Operation::Update { weights: weights.clone(), version }, weights))
+    }
+
+    /// Checks a name and a shape before there are values. False is a tensor that an update skips.
+    #[doc(hidden)]
+    pub fn check_tensor(&self, name: &str, shape: &[usize]) -> Result<bool, WeightError> {
+        self.schema.check_place(name, shape)
     }
 
     /// Reads a checkpoint's tensors for a [`WeightUpdate`]. Its config.json, if any, must agree.

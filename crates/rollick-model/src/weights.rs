@@ -101,18 +101,37 @@ impl Schema {
         }
     }
 
-    /// Checks a tensor, and gives its one or many parts under their standard names.
-    fn standardize(&self, tensor: NamedTensor) -> Result<Vec<NamedTensor>, WeightError> {
-        let name = self.config.standard_name(&tensor.name);
-        if let Some(shape) = self.shapes.get(if name == HEAD { EMBEDDING } else { &name }) {
-            check_shape(&tensor, shape)?;
-            return Ok(vec![NamedTensor { name, ..tensor }]);
+    /// Checks a name and a shape alone. False is a tensor that an update would skip.
+    pub fn check_place(&self, given: &str, shape: &[usize]) -> Result<bool, WeightError> {
+        let used = self.config.uses(given);
+        if used {
+            self.place(given, shape)?;
+        }
+        Ok(used)
+    }
+
+    /// The standard name of a tensor with the right shape, and its parts if it has several.
+    fn place(&self, given: &str, shape: &[usize]) -> Result<(String, Option<Fused>), WeightError> {
+        let name = self.config.standard_name(given);
+        if let Some(expected) = self.shapes.get(if name == HEAD { EMBEDDING } else { &name }) {
+            check_shape(given, shape, expected)?;
+            return Ok((name, None));
         }
         let Some(fused) = Fused::find(&name, &self.config, &self.shapes) else {
-            return refuse(&tensor.name, "has no place in the model of config.json");
+            return refuse(given, "has no place in the model of config.json");
         };
-        check_shape(&tensor, &fused.shape)?;
-        Ok(fused.split(&tensor))
+        check_shape(given, shape, &fused.shape)?;
+        Ok((name, Some(fused)))
+    }
+
+    /// Checks a tensor, and gives its one or many parts under their standard names.
+    fn standardize(&self, tensor: NamedTensor) -> Result<Vec<NamedTensor>, WeightError> {
+        let (name, fused) = self.place(&tensor.name, &tensor.shape)?;
+        check_size(&tensor)?;
+        Ok(match fused {
+            Some(fused) => fused.split(&tensor),
+            None => vec![NamedTensor { name, ..tensor }],
+        })
     }
 
     pub fn decoder<'a>(&self, weights: &'a Weights) -> Decoder<Linear<'a>, Vector<'a>> {
@@ -132,11 +151,15 @@ impl Schema {
     }
 }
 
-fn check_shape(tensor: &NamedTensor, expected: &[usize]) -> Result<(), WeightError> {
-    let NamedTensor { name, dtype, shape, .. } = tensor;
+fn check_shape(name: &str, shape: &[usize], expected: &[usize]) -> Result<(), WeightError> {
     if shape != expected {
         return refuse(name, format!("has shape {shape:?}, but config.json implies {expected:?}"));
     }
+    Ok(())
+}
+
+fn check_size(tensor: &NamedTensor) -> Result<(), WeightError> {
+    let NamedTensor { name, dtype, shape, .. } = tensor;
     let (bytes, needed) = (tensor.bytes().len(), shape.iter().product::<usize>() * dtype.size());
     if bytes != needed {
         return refuse(name, format!("has {bytes} bytes, but its shape needs {needed}"));

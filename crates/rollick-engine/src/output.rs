@@ -143,4 +143,6 @@ pub struct Delta {
     pub weight_versions: Vec<WeightSpan>,
     /// Likewise.
     pub routed_experts: Option<RoutedExperts>,
+    /// Prompt tokens that the sample found in the prefix cache, on its last delta.
+    pub cached_tokens: usize,
 }

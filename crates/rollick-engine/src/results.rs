@@ -142,7 +142,9 @@ impl Results {
     }
 
     /// Keeps a sample's news for the whole reply, or adds it to this step's delta.
-    fn record(&mut self, sample: SampleId, token: Option<Token>, finish: Option<Finish>) {
+    fn record(&mut self, sample: SampleId, token: Option<Token>, end: Option<(Finish, usize)>) {
+        let (finish, cached) = end.unzip();
+        let cached_tokens = cached.unwrap_or(0);
         let Open { output, streams, reply, error, .. } = get(&mut self.open, sample.request);
         let (index, completion) =
             (sample.index as usize, &mut output.completions[sample.index as usize]);
@@ -169,7 +171,7 @@ impl Results {
             {
                 delta.tokens.extend(token);
                 (delta.finish, delta.weight_versions) = (finish, weight_versions);
-                delta.routed_experts = routed_experts;
+                (delta.routed_experts, delta.cached_tokens) = (routed_experts, cached_tokens);
             }
             _ => {
                 let delta = Delta {
@@ -180,6 +182,7 @@ impl Results {
                     finish,
                     weight_versions,
                     routed_experts,
+                    cached_tokens,
                 };
                 self.outbox.push((reply.clone(), Ok(Event::Delta(delta))));
             }
@@ -266,7 +269,7 @@ impl Sink for Results {
 
     fn finish(&mut self, sample: SampleId, finish: Result<Finish, NonFinite>, cached: usize) {
         match finish {
-            Ok(finish) => self.record(sample, None, Some(finish)),
+            Ok(finish) => self.record(sample, None, Some((finish, cached))),
             Err(NonFinite) => self.fail(sample.request, EngineError::NonFinite),
         }
         let open = get(&mut self.open, sample.request);

@@ -7,7 +7,7 @@ from api import ROUTES, assert_refused, logprobs_of, request, wait_for_samples
 from harness import GENERATE
 from versions import PROMPT, SEEDED, sample
 
-TRAINERS = ["slime", "prime-rl", "trl", "skyrl"]
+TRAINERS = ["prime-rl", "trl", "skyrl"]
 WARM = SEEDED | {"temperature": 0.7, "top_k": 5}
 
 

@@ -47,6 +47,8 @@ pub enum PauseRules {
     Refuse,
     /// What trainers assume of vLLM: new requests always wait, and waking also ends a pause.
     Vllm,
+    /// What they assume of SGLang: new requests always wait, and only a resume ends a pause.
+    Sglang,
 }
 
 /// What a wake names. Memory is taken back once wakes have named both of its parts, since an update

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::http::StatusCode;
 use rollick_core::Adapter;
-use rollick_engine::{Engine, PauseRules};
+use rollick_engine::Engine;
 use rollick_text::Tokenizer;
 
 use crate::ServerConfig;
@@ -39,8 +39,8 @@ impl App {
         let metrics = Arc::new(Metrics::new());
         // An engine that has already failed says so at /health.
         _ = engine.observe(metrics.clone());
-        if config.trainer.is_some() {
-            engine.set_pause_rules(PauseRules::Vllm);
+        if let Some(trainer) = config.trainer {
+            engine.set_pause_rules(trainer.pause_rules());
         }
         let queue = Arc::new(Queue::new(config.max_queued_samples as usize));
         let (controls, loading, warned) = Default::default();

@@ -285,6 +285,7 @@ impl Dialect for Chat {
             routed_experts,
             text,
             finish,
+            ..
         } = piece;
         if index == 0 {
             self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;

@@ -240,6 +240,7 @@ impl Dialect for Completions {
             routed_experts,
             mut text,
             finish,
+            ..
         } = piece;
         let echoed = prompt.filter(|_| self.echoes.is_some());
         let echo = echoed.and(self.echoes.as_ref()).and_then(|echoes| echoes.get(index / self.n));

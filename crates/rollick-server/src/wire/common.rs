@@ -14,9 +14,9 @@ use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::{KvField, KvTransferParams};
 use crate::wire::routed_experts;
 
-const MAX_REQUEST_ID_BYTES: usize = 1024;
+pub(crate) const MAX_REQUEST_ID_BYTES: usize = 1024;
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Default, Deserialize, ToSchema)]
 pub(crate) struct Envelope {
     /// If given, the served model's name or an adapter's.
     model: Option<String>,
@@ -69,7 +69,16 @@ pub(crate) fn unix_time() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }
 
+pub(crate) fn random_id() -> String {
+    format!("{:013x}{:013x}", random_seed(), random_seed())
+}
+
 impl Envelope {
+    /// For a route whose fields have other names.
+    pub fn new(request_id: Option<String>, stream: bool) -> Self {
+        Self { request_id, stream: Some(stream), ..Self::default() }
+    }
+
     pub fn take(app: &App, fields: &mut Fields) -> Result<Self, ApiError> {
         let mut envelope: Self = fields.take()?;
         envelope.adapter = app.check_model(envelope.model.as_deref())?;
@@ -117,10 +126,7 @@ impl Envelope {
     }
 
     pub fn identity(&self, prefix: &str, model: &str) -> Result<Identity, ApiError> {
-        let id = self
-            .request_id
-            .clone()
-            .unwrap_or_else(|| format!("{:013x}{:013x}", random_seed(), random_seed()));
+        let id = self.request_id.clone().unwrap_or_else(random_id);
         if id.len() > MAX_REQUEST_ID_BYTES {
             return Err(ApiError::bad_request(
                 "request_id",

@@ -1,12 +1,13 @@
 //! The module `rollick._native`, which python/rollick wraps.
 //!
-//! No thread that Rust starts ever calls into Python. Results and log records wait until a Python
-//! thread takes them, so nothing can deadlock on the GIL or outlive the interpreter.
+//! No thread that Rust starts ever calls into Python. Results, log records and jobs wait until a
+//! Python thread takes them, so nothing can deadlock on the GIL or outlive the interpreter.
 
 mod batch;
 mod engine;
 mod error;
 mod fork;
+mod groups;
 mod log;
 mod output;
 mod request;
@@ -26,6 +27,9 @@ mod _native {
     use crate::{batch::Batch, engine::Engine, error::EngineError, log::take_log, tensor::Tensor};
 
     #[pymodule_export]
+    use crate::groups::{GroupJob, GroupJobs};
+
+    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     /// The seed of item `index` of a run, unrelated to those of its other items.
@@ -41,7 +45,8 @@ mod _native {
     }
 
     #[pyfunction]
-    fn run_command(py: Python<'_>, args: Vec<OsString>) -> u8 {
-        py.detach(|| rollick::cli::run(args))
+    fn run_command(py: Python<'_>, args: Vec<OsString>, jobs: Option<&Bound<'_, GroupJobs>>) -> u8 {
+        let jobs = jobs.map(|jobs| jobs.get().sender.clone());
+        py.detach(|| rollick::cli::run_with(args, jobs))
     }
 }

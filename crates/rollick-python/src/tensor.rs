@@ -43,6 +43,11 @@ impl Tensor {
     }
 }
 
+/// A tensor that owns its memory, so any thread may drop it.
+pub fn copy(py: Python<'_>, name: String, capsule: &Bound<'_, PyAny>) -> PyResult<NamedTensor> {
+    Ok(Tensor::new(py, name, capsule, true)?.0)
+}
+
 pub fn share(tensors: &[Bound<'_, Tensor>]) -> Vec<NamedTensor> {
     tensors.iter().map(|tensor| tensor.get().0.clone()).collect()
 }

@@ -14,6 +14,7 @@ use crate::kv::Transport;
 use crate::metrics::Metrics;
 use crate::queue::Queue;
 use crate::routes::Controls;
+use crate::sglang;
 
 /// How many different ignored fields are logged.
 const MAX_WARNINGS: usize = 256;
@@ -29,6 +30,7 @@ pub(crate) struct App {
     pub controls: Controls,
     /// Adapters are loaded one at a time, which bounds their files in memory.
     pub loading: Arc<tokio::sync::Mutex<()>>,
+    pub sglang: sglang::Memory,
     warned: Mutex<HashSet<String>>,
 }
 
@@ -43,8 +45,19 @@ impl App {
             engine.set_pause_rules(trainer.pause_rules());
         }
         let queue = Arc::new(Queue::new(config.max_queued_samples as usize));
-        let (controls, loading, warned) = Default::default();
-        Self { engine, config, model_name, queue, metrics, transport, controls, loading, warned }
+        let (controls, loading, sglang, warned) = Default::default();
+        Self {
+            engine,
+            config,
+            model_name,
+            queue,
+            metrics,
+            transport,
+            controls,
+            loading,
+            sglang,
+            warned,
+        }
     }
 
     /// The adapter that a request's `model` names, or `None` for the base.

@@ -5,6 +5,7 @@ use clap::value_parser;
 use rollick_core::LogprobsMode;
 
 use crate::kv::KvConfig;
+use crate::sglang::SenderConfig;
 use crate::trainer::Trainer;
 
 #[derive(Clone, clap::Args)]
@@ -29,6 +30,7 @@ pub struct ServerConfig {
     /// The logprobs of requests that do not choose: raw, processed or scaled (--trainer changes
     /// the default)
     #[arg(long, value_name = "MODE", default_value = "raw", value_parser = parse_mode)]
+    #[arg(default_value_if("trainer", "slime", "scaled"))]
     #[arg(default_value_if("trainer", ArgPredicate::IsPresent, "processed"))]
     pub logprobs_mode: LogprobsMode,
     /// Return the sampling mask of every token request that has one, unless it declines
@@ -45,6 +47,8 @@ pub struct ServerConfig {
     pub enable_rl_control: bool,
     #[command(flatten)]
     pub(crate) kv: KvConfig,
+    #[command(flatten)]
+    pub(crate) senders: SenderConfig,
 }
 
 fn parse_mode(name: &str) -> Result<LogprobsMode, serde_json::Error> {

@@ -39,6 +39,8 @@ pub(crate) struct Piece<'a> {
     pub weight_versions: Vec<WeightSpan>,
     /// Likewise, if the engine records them.
     pub routed_experts: Option<RoutedExperts>,
+    /// Prompt tokens that were in the prefix cache, with its `finish`.
+    pub cached_tokens: usize,
 }
 
 /// How a route writes its replies.
@@ -50,8 +52,18 @@ pub(crate) trait Dialect: Send + 'static {
     const PARAM_NAMES: &[(&str, &str)] = &[];
     /// Another object that may hold `kv_transfer_params`.
     const KV_PATH: &[&str] = &[];
+    /// Whether it takes `kv_transfer_params` at all.
+    const SPLITS: bool = true;
 
+    /// An id by which one prompt of the job can be aborted alone.
+    fn prompt_id(&self, _prompt: usize) -> Option<String> {
+        None
+    }
     fn choice(&mut self, piece: Piece) -> Result<Self::Choice, ApiError>;
+    /// False keeps a choice out of a stream, since a later one will repeat it.
+    fn is_due(_choice: &Self::Choice) -> bool {
+        true
+    }
     /// A whole reply or a chunk.
     fn reply(
         &mut self,
@@ -72,11 +84,12 @@ pub(crate) struct Job<D> {
 pub(crate) async fn run<D: Dialect>(
     app: Arc<App>,
     body: Body,
-    parse: fn(&App, &mut Fields) -> Result<Job<D>, ApiError>,
+    parse: impl FnOnce(&App, &mut Fields) -> Result<Job<D>, ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
     let headers = body.headers.clone();
     let parse = move |app: &App, fields: &mut Fields| {
-        Ok((Split::take(app, fields, D::KV_PATH)?, parse(app, fields)?))
+        let split = D::SPLITS.then(|| Split::take(app, fields, D::KV_PATH)).transpose()?;
+        Ok((split.unwrap_or_default(), parse(app, fields)?))
     };
     let (ignored, (mut split, job)) = body.parse(app.clone(), parse).await?;
     let Job { mut requests, mut envelope, dialect } = job;
@@ -100,7 +113,9 @@ pub(crate) async fn run<D: Dialect>(
             .map(|(request, kv)| app.engine.stream_with(request, kv))
             .collect();
         let streams = streams.map_err(refusal)?;
-        place.register(streams.iter().map(Streaming::abort_handle).collect());
+        place.register(streams.iter().map(Streaming::abort_handle).collect(), |i| {
+            dialect.prompt_id(i)
+        });
         // A pause that overtakes the request must be its status, and not an event after a 200.
         try_join_all(streams.iter().map(Streaming::accepted)).await?;
         Chunks::new(dialect, identity, options, (prompts, n), streams, place).into_response()
@@ -109,7 +124,9 @@ pub(crate) async fn run<D: Dialect>(
             .map(|(request, kv)| app.engine.submit_with(request, kv))
             .collect();
         let pending = pending.map_err(refusal)?;
-        place.register(pending.iter().map(Pending::abort_handle).collect());
+        place.register(pending.iter().map(Pending::abort_handle).collect(), |i| {
+            dialect.prompt_id(i)
+        });
         let finish = async |(index, pending): (usize, Pending)| {
             let mut output = pending.output().await?;
             Ok::<_, EngineError>((split.lease(index, &mut output), output))
@@ -144,6 +161,7 @@ fn whole<D: Dialect>(
                 tokens: completion.tokens,
                 weight_versions: completion.weight_versions,
                 routed_experts: completion.routed_experts,
+                cached_tokens: output.cached_tokens,
             })?);
         }
     }
@@ -224,7 +242,11 @@ impl<D: Dialect> Chunks<D> {
                 finish: delta.finish,
                 weight_versions: delta.weight_versions,
                 routed_experts: delta.routed_experts,
+                cached_tokens: delta.cached_tokens,
             })?;
+            if !D::is_due(&choice) {
+                continue;
+            }
             let usage =
                 self.options.continuous().then(|| Usage::new(token_ids.len(), total_tokens));
             return Ok(Some(self.dialect.reply(self.identity.clone(), vec![choice], usage)));

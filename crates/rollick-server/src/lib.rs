@@ -1,4 +1,4 @@
-//! vLLM's token API and the OpenAI API over HTTP.
+//! vLLM's token API, the OpenAI API and SGLang's API over HTTP.
 //!
 //! A route parses its body into engine requests, and `job` runs them. A whole reply and a stream
 //! are built from the same pieces by the same code, so the two cannot disagree.
@@ -12,6 +12,7 @@ mod metrics;
 mod queue;
 mod routes;
 mod server;
+mod sglang;
 mod shutdown;
 mod stats_log;
 mod trainer;
@@ -19,3 +20,4 @@ mod wire;
 
 pub use config::ServerConfig;
 pub use server::Server;
+pub use sglang::collective;

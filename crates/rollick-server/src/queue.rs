@@ -23,8 +23,11 @@ struct State {
     prompt_tokens: usize,
     serial: u64,
     /// By request id, which retries may repeat, and a serial number.
-    jobs: BTreeMap<(String, u64), Vec<AbortHandle>>,
+    jobs: BTreeMap<(String, u64), Vec<Prompt>>,
 }
+
+/// One request of a job, with an id of its own if its route gives it one.
+type Prompt = (AbortHandle, Option<String>);
 
 /// A job's place in the queue, given up when it is dropped.
 pub(crate) struct Place {
@@ -80,6 +83,13 @@ impl Queue {
         abort(self.lock().jobs.range(ids).map(|(_, handles)| handles))
     }
 
+    /// Aborts the prompts that have this id, and leaves the rest of their jobs.
+    pub fn abort_prompt(&self, id: &str) {
+        let state = self.lock();
+        let named = state.jobs.values().flatten().filter(|(_, own)| own.as_deref() == Some(id));
+        named.for_each(|(handle, _)| handle.abort());
+    }
+
     pub fn abort_all(&self) -> usize {
         abort(self.lock().jobs.values())
     }
@@ -89,13 +99,14 @@ impl Queue {
     }
 }
 
-fn abort<'a>(jobs: impl Iterator<Item = &'a Vec<AbortHandle>>) -> usize {
-    jobs.inspect(|handles| handles.iter().for_each(AbortHandle::abort)).count()
+fn abort<'a>(jobs: impl Iterator<Item = &'a Vec<Prompt>>) -> usize {
+    jobs.inspect(|prompts| prompts.iter().for_each(|(handle, _)| handle.abort())).count()
 }
 
 impl Place {
-    pub fn register(&self, handles: Vec<AbortHandle>) {
-        self.queue.lock().jobs.insert(self.key.clone(), handles);
+    pub fn register(&self, handles: Vec<AbortHandle>, id: impl Fn(usize) -> Option<String>) {
+        let prompts = handles.into_iter().zip((0..).map(id)).collect();
+        self.queue.lock().jobs.insert(self.key.clone(), prompts);
     }
 }
 

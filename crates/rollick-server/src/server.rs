@@ -13,6 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use crate::app::App;
+use crate::collective::Host;
 use crate::kv::{self, Transport};
 use crate::{ServerConfig, routes, shutdown, stats_log};
 
@@ -27,6 +28,7 @@ pub struct Server {
     kv_listener: Option<TcpListener>,
     runtime: Runtime,
     config: ServerConfig,
+    host: Option<Host>,
 }
 
 impl Server {
@@ -55,7 +57,12 @@ impl Server {
                 config.host
             )));
         }
-        Ok(Self { listener, kv_listener, runtime, config })
+        Ok(Self { listener, kv_listener, runtime, config, host: None })
+    }
+
+    /// Lets trainers send weights over torch.distributed, which `host` receives.
+    pub fn set_host(&mut self, host: Host) {
+        self.host = Some(host);
     }
 
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -74,6 +81,9 @@ impl Server {
             transport = Some(shared);
         }
         let app = Arc::new(App::new(engine, self.config, transport));
+        if let Some(host) = self.host {
+            app.sglang.groups.set_host(host);
+        }
         let result = self.runtime.block_on(serve(self.listener, app));
         // Dropping it would wait for bodies that are still being tokenized.
         self.runtime.shutdown_background();
@@ -110,5 +120,6 @@ async fn serve(listener: TcpListener, app: Arc<App>) -> io::Result<()> {
         () = signalled() => drop(close),
     }
 
+    app.sglang.groups.close();
     shutdown::drain(&app, server, signalled()).await
 }

@@ -8,7 +8,7 @@ use axum::extract::{RawQuery, Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
-use rollick_engine::{EngineError, PauseMode, SleepLevel, WakeTags, WeightUpdate};
+use rollick_engine::{Control, EngineError, PauseMode, SleepLevel, WakeTags, WeightUpdate};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
@@ -20,7 +20,7 @@ use crate::wire::body::Body;
 use crate::wire::fields::Fields;
 use crate::wire::options::Options;
 
-type Reply = Result<(HeaderMap, Json<Value>), ApiError>;
+pub(crate) type Reply = Result<(HeaderMap, Json<Value>), ApiError>;
 
 /// What the control routes remember between calls.
 #[derive(Default)]
@@ -67,7 +67,7 @@ pub(super) async fn pause(State(app): State<Arc<App>>, options: Options) -> Repl
 }
 
 #[derive(Deserialize)]
-struct NoOptions {}
+pub(crate) struct NoOptions {}
 
 /// End a pause
 #[utoipa::path(post, path = "/resume", responses(
@@ -129,25 +129,44 @@ pub(super) async fn update_weights(
 }
 
 async fn update(app: Arc<App>, request: UpdateRequest) -> Result<Json<Value>, ApiError> {
-    let UpdateRequest { weight_dir, weight_version: version, partial } = request;
-    let (_turn, owner) = (app.controls.updating.lock().await, app.clone());
-    let queue = move || {
-        let refuse =
-            |cause: String| ApiError::new(StatusCode::BAD_REQUEST, Some("weight_dir"), cause);
-        let complete = partial != Some(true);
-        let tensors = owner
+    let UpdateRequest { weight_dir, weight_version, partial } = request;
+    let complete = partial != Some(true);
+    update_from_folder(app.clone(), "weight_dir", weight_dir, weight_version, complete).await?;
+    Ok(weight_info(State(app)).await)
+}
+
+/// `param` is the field that names the folder.
+pub(crate) async fn update_from_folder(
+    app: Arc<App>,
+    param: &'static str,
+    folder: PathBuf,
+    version: Option<String>,
+    complete: bool,
+) -> Result<(), ApiError> {
+    let queue = move |app: &App| {
+        let refuse = |cause: String| ApiError::new(StatusCode::BAD_REQUEST, Some(param), cause);
+        let tensors = app
             .engine
-            .read_weights(&weight_dir, complete)
+            .read_weights(&folder, complete)
             .map_err(|error| refuse(error.to_string()))?;
         let update = WeightUpdate { tensors, version, complete };
-        owner.engine.update_weights(update).map_err(|error| match error {
+        app.engine.update_weights(update).map_err(|error| match error {
             EngineError::Weights(error) => refuse(error.to_string()),
-            error => ApiError::renamed(error, &[("the update", "weight_dir")]),
+            error => ApiError::renamed(error, &[("the update", param)]),
         })
     };
-    spawn_blocking(queue).await??.done().await?;
+    replace_weights(app, queue).await
+}
+
+/// Runs `queue` in its turn, where it may block, and waits for the update that it queues.
+pub(crate) async fn replace_weights(
+    app: Arc<App>,
+    queue: impl FnOnce(&App) -> Result<Control, ApiError> + Send + 'static,
+) -> Result<(), ApiError> {
+    let (_turn, owner) = (app.controls.updating.lock().await, app.clone());
+    spawn_blocking(move || queue(&owner)).await??.done().await?;
     tracing::info!("the weights are now version {:?}", app.engine.status().weight_version);
-    Ok(weight_info(State(app.clone())).await)
+    Ok(())
 }
 
 /// The weights in use

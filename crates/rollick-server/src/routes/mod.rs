@@ -4,7 +4,7 @@ mod abort;
 mod adapters;
 mod chat;
 mod completions;
-mod control;
+pub(crate) mod control;
 mod generate;
 mod status;
 mod tokenize;
@@ -24,6 +24,7 @@ use utoipa::OpenApi;
 pub(crate) use self::control::Controls;
 use crate::app::App;
 use crate::error::ApiError;
+use crate::sglang;
 use crate::wire::body::MAX_READ_BYTES;
 
 #[derive(OpenApi)]
@@ -57,6 +58,12 @@ use crate::wire::body::MAX_READ_BYTES;
 )]
 struct Document;
 
+fn document() -> utoipa::openapi::OpenApi {
+    Document::openapi()
+        .merge_from(adapters::Document::openapi())
+        .merge_from(sglang::Document::openapi())
+}
+
 pub(crate) fn router(app: Arc<App>) -> Router {
     let refuse = |status| {
         move |method: Method, uri: Uri| async move {
@@ -79,8 +86,10 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         // SkyRL's router keeps sessions. A server has none to end.
         .route("/finish_session", post(async || ()))
         .merge(trainers::refusals())
+        .merge(sglang::control_routes())
         .route_layer(from_fn_with_state(app.clone(), control::require_flag))
         .merge(adapters::routes())
+        .merge(sglang::routes())
         .route("/inference/v1/generate", post(generate::generate))
         .route("/inference/v1/abort_requests", post(abort::abort_requests))
         .route("/v1/completions", post(completions::completions))
@@ -90,10 +99,7 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/v1/models", get(status::models))
         .route("/version", get(status::version))
         .route("/load", get(status::load))
-        .route(
-            "/openapi.json",
-            get(async || Json(Document::openapi().merge_from(adapters::Document::openapi()))),
-        )
+        .route("/openapi.json", get(async || Json(document())))
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
         // Each guard covers all that comes before it.

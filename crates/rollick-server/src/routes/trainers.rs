@@ -15,9 +15,9 @@ use crate::error::ApiError;
 const FROM_A_FOLDER: &str = "save a checkpoint where this server can read it and POST its folder \
     to /update_weights as weight_dir, or start the server with --enable-lora and train an adapter";
 
-/// The settings that trainers check, in vLLM's form
+/// The settings that trainers check, in vLLM's form and in SGLang's
 #[utoipa::path(get, path = "/server_info", responses(
-    (status = 200, description = "`vllm_config`", body = Object),
+    (status = 200, description = "`vllm_config`, beside all of /get_server_info", body = Object),
     (status = "default", description = "A refusal", body = ApiError),
 ))]
 pub(super) async fn server_info(State(app): State<Arc<App>>) -> Json<Value> {
@@ -35,14 +35,17 @@ pub(super) async fn server_info(State(app): State<Arc<App>>) -> Json<Value> {
         "return_sampling_mask": app.config.return_sampling_mask,
         "enable_return_routed_experts": info.routing.is_some(),
     });
-    Json(json!({"vllm_config": {
+    // SGLang's settings are flat, so one reply serves both.
+    let mut reply = crate::sglang::settings(&app);
+    reply["vllm_config"] = json!({
         "model_config": model_config,
         "parallel_config":
             {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "data_parallel_size": 1},
         "lora_config": super::adapters::lora_config(&app),
         // Null would have TRL advise a flag of vLLM's, and never reach our own refusal.
         "weight_transfer_config": {"backend": "filesystem"},
-    }}))
+    });
+    Json(reply)
 }
 
 /// How many devices the model is on

@@ -139,7 +139,33 @@ impl<'a> Fields<'a> {
         name: &str,
         read: impl FnOnce(&mut Self) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
-        let json = self.left.remove(name).map(RawValue::get).filter(|&json| json != "null");
+        let json = self.left.remove(name).map(RawValue::get);
+        self.read_object(name, json, read)
+    }
+
+    /// As [`Fields::nested`], for each object of a list.
+    pub fn nested_list<T>(
+        &mut self,
+        name: &str,
+        read: impl Fn(&mut Self) -> Result<T, ApiError>,
+    ) -> Result<Vec<T>, ApiError> {
+        let list = self.left.remove(name).and_then(|list| serde_json::from_str(list.get()).ok());
+        let list: Vec<&RawValue> =
+            list.ok_or_else(|| ApiError::bad_request(name, "must be a list"))?;
+        let values = list.iter().map(|json| self.read_object(name, Some(json.get()), &read));
+        let values = values.collect();
+        self.ignored.sort();
+        self.ignored.dedup();
+        values
+    }
+
+    fn read_object<T>(
+        &mut self,
+        name: &str,
+        json: Option<&'a str>,
+        read: impl FnOnce(&mut Self) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let json = json.filter(|&json| json != "null");
         let mut inner = Self::inner(json.unwrap_or("{}"))
             .ok_or_else(|| ApiError::bad_request(name, "must be an object"))??;
         let value = read(&mut inner)?;
@@ -155,6 +181,21 @@ impl<'a> Fields<'a> {
             Some(inner) => inner.peek(&path[1..]),
             None => Ok(None),
         }
+    }
+
+    /// The JSON of a field that nothing has taken yet.
+    pub fn raw(&self, name: &str) -> Option<&'a str> {
+        self.left.get(name).map(|json| json.get())
+    }
+
+    /// Takes these fields, and refuses any that asks for something. See [`UNSUPPORTED`].
+    pub fn refuse(&mut self, unsupported: &[(&str, &str)]) -> Result<(), ApiError> {
+        for (name, neutral) in unsupported {
+            if self.left.remove(*name).is_some_and(|value| !asks_for_nothing(value, neutral)) {
+                return Err(ApiError::unsupported(name));
+            }
+        }
+        Ok(())
     }
 
     /// Notes something that the request has and that takes no effect.

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Query, Request};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::header::{ORIGIN, USER_AGENT};
+use axum::http::{HeaderMap, Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -20,18 +23,29 @@ fn refusal(cause: impl ToString) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, None, cause)
 }
 
+fn refuse_pages(request: &Request) -> Result<(), ApiError> {
+    let headers = request.headers();
+    // A page's GET, as for an image, has no `Origin`. It cannot hide which browser it is in.
+    let agent = headers.get(USER_AGENT).map_or(&[][..], |agent| agent.as_bytes());
+    let browser = agent.starts_with(b"Mozilla/") || headers.contains_key("sec-fetch-site");
+    if headers.contains_key(ORIGIN) || (browser && request.method() != Method::POST) {
+        return Err(ApiError::new(StatusCode::FORBIDDEN, None, "web pages may not use this route"));
+    }
+    Ok(())
+}
+
+/// Keeps web pages out of a route, whatever body it takes.
+pub(crate) async fn no_pages(request: Request, next: Next) -> Result<Response, ApiError> {
+    refuse_pages(&request)?;
+    Ok(next.run(request).await)
+}
+
 impl<S: Send + Sync> FromRequest<S> for Options {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
         // These routes need no Content-Type, so any web page could post to a server on loopback.
-        if request.headers().contains_key("origin") {
-            return Err(ApiError::new(
-                StatusCode::FORBIDDEN,
-                None,
-                "web pages may not use this route",
-            ));
-        }
+        refuse_pages(&request)?;
         let Query(query): Query<Vec<(String, String)>> =
             Query::try_from_uri(request.uri()).map_err(refusal)?;
         let body = axum::body::to_bytes(request.into_body(), MAX_BYTES).await.map_err(refusal)?;

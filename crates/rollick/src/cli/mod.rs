@@ -13,8 +13,10 @@ mod window;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::sync::mpsc::Sender;
 
 use clap::Parser;
+pub use rollick_server::collective;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -45,13 +47,21 @@ enum Command {
 
 /// Runs a command line, whose first word is the program, and returns the exit status.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    run_with(args, None)
+}
+
+/// As [`run`]. A server sends its work with torch.distributed to `jobs`.
+pub fn run_with(
+    args: impl IntoIterator<Item = OsString>,
+    jobs: Option<Sender<collective::Job>>,
+) -> u8 {
     let command = Command::parse_from(args);
     log_to_stderr();
     let outcome = match command {
         Command::Generate(args) => generate::run(*args),
         Command::Replay(args) => replay::run(args),
         Command::Bench(args) => bench::run(args),
-        Command::Serve(args) => serve::run(*args),
+        Command::Serve(args) => serve::run(*args, jobs),
         Command::Completions(args) => completions::run(args),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,7 +1,10 @@
 //! `rollick serve`
 
-use crate::EngineConfig;
+use std::sync::mpsc::Sender;
+
 use crate::cli::adapters::ServeFlags;
+use crate::{Device, EngineConfig};
+use rollick_server::collective::{Host, Job};
 use rollick_server::{Server, ServerConfig};
 
 const EXAMPLES: &str = "\
@@ -29,10 +32,15 @@ pub struct Args {
     engine: EngineConfig,
 }
 
-pub fn run(Args { model, weight_version, server, adapters, engine }: Args) -> anyhow::Result<u8> {
+pub fn run(args: Args, jobs: Option<Sender<Job>>) -> anyhow::Result<u8> {
+    let Args { model, weight_version, server, adapters, engine } = args;
     let name = server.served_model_name.clone().unwrap_or(model.clone());
     // Before the model, so that a port in use is reported at once.
-    let server = Server::bind(server)?;
+    let mut server = Server::bind(server)?;
+    if let Some(jobs) = jobs {
+        let gpu = if let Device::Cuda(ordinal) = engine.device { ordinal } else { 0 };
+        server.set_host(Host { jobs, gpu });
+    }
     server.run(adapters.start(&model, &name, EngineConfig { weight_version, ..engine })?)?;
     Ok(0)
 }

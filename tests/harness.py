@@ -1,4 +1,4 @@
-"""Runs the real binary as a server, and the stock router in front of it."""
+"""Runs the real binary as a server, and the stock routers in front of it."""
 
 import contextlib
 import http.client
@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -121,8 +121,10 @@ class Server(Client):
 
 
 @contextlib.contextmanager
-def serve(model: str | Path, *flags: str) -> Iterator[Server]:
-    command = [str(BINARY), "serve", str(model), "--port", "0", *flags]
+def serve(
+    model: str | Path, *flags: str, program: Sequence[str] = (str(BINARY),)
+) -> Iterator[Server]:
+    command = [*program, "serve", str(model), "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             server = Server(process)
@@ -137,10 +139,18 @@ def free_ports() -> list[str]:
         return [str(listener.getsockname()[1]) for listener in (a, b)]
 
 
+def vllm_router(*flags: str) -> contextlib.AbstractContextManager[Client]:
+    return _router([str(Path(sys.executable).with_name("vllm-router"))], "/v1/models", flags)
+
+
+def sglang_router(*flags: str) -> contextlib.AbstractContextManager[Client]:
+    return _router([sys.executable, "-m", "sglang_router.launch_router"], "/workers", flags)
+
+
 @contextlib.contextmanager
-def vllm_router(*flags: str) -> Iterator[Client]:
+def _router(program: list[str], probe: str, flags: Sequence[str]) -> Iterator[Client]:
     port, metrics_port = free_ports()
-    command = [str(Path(sys.executable).with_name("vllm-router")), "--policy", "round_robin"]
+    command = [*program, "--policy", "round_robin"]
     command += ["--host", "127.0.0.1", "--port", port, "--worker-startup-check-interval", "1"]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port, *flags]
     router = Client(f"http://127.0.0.1:{port}")
@@ -148,7 +158,7 @@ def vllm_router(*flags: str) -> Iterator[Client]:
     def is_up() -> bool:
         assert process.poll() is None, "the router ended"
         try:
-            return router.call("/v1/models")[0] == 200
+            return router.call(probe)[0] == 200
         except ConnectionError:
             return False
 

@@ -5,9 +5,12 @@ from api import ABORT, CHAT, COMPLETIONS, CONTROL_QUERIES, CONTROLS, HELLO, ROUT
 from harness import GENERATE
 from jsonschema import Draft202012Validator, ValidationError
 from openapi_spec_validator import validate
+from sglang_api import SGLANG_CONTROLS, SGLANG_QUERIES
 from split import ASK, KV, fresh
 
 FULL = {"logprobs": 2, "prompt_logprobs": 1, "max_tokens": 3, "n": 2, "stop": ["a"], "top_k": 4}
+MASKED = {"max_new_tokens": 2, "top_p": 0.5, "custom_params": {"return_top_p_token_ids": True}}
+SCORED = {"return_logprob": True, "logprob_start_len": [0, -1], "top_logprobs_num": 2}
 EXCHANGES = [
     (GENERATE, {"token_ids": [1], "sampling_params": {"max_tokens": 1}}),
     (GENERATE, request(GENERATE, return_sampling_mask=True, **FULL) | {"return_token_ids": True}),
@@ -23,6 +26,9 @@ EXCHANGES = [
     ("/v1/models", None),
     ("/version", None),
     ("/load", None),
+    ("/generate", {"input_ids": [1], "sampling_params": {"max_new_tokens": 1}}),
+    ("/generate", {"text": ["ab", "c"], "sampling_params": 2 * [MASKED]} | SCORED),
+    *((path, None) for path in SGLANG_QUERIES),
 ]
 
 
@@ -45,6 +51,8 @@ def test_the_document_is_valid_and_has_every_route(document):
         ABORT,
         *CONTROLS,
         *CONTROL_QUERIES,
+        *SGLANG_CONTROLS,
+        "/health_generate",
         "/health",
         "/metrics",
     }

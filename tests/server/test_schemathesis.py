@@ -8,6 +8,7 @@ import requests
 import schemathesis
 from api import ABORT, CHAT, COMPLETIONS, HELLO, ROUTES, request
 from harness import GENERATE, PATIENCE
+from sglang_api import GROUP_ROUTES
 from split import ASK, KV, wait_until_free
 
 # The server listens here and may dial nothing else, so a ticket can only lead back to it.
@@ -25,8 +26,12 @@ VALID = {route: request(route, max_tokens=2) for route in ROUTES} | {
     "/tokenize": {"messages": HELLO},
     "/detokenize": {"tokens": [1]},
     "/update_weights": {"weight_dir": "model"},
+    "/generate": {"input_ids": [1, 2, 3], "sampling_params": {}, "return_logprob": True},
+    "/abort_request": {"rid": "a"},
+    "/update_weights_from_disk": {"model_path": "model"},
 }
-EXAMPLES = {GENERATE: 40, COMPLETIONS: 40, CHAT: 40}
+HALTS = ["/pause", "/sleep", "/pause_generation", "/release_memory_occupation"]
+EXAMPLES = {GENERATE: 40, COMPLETIONS: 40, CHAT: 40, "/generate": 40}
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +66,9 @@ def confined(body, kv_port):
     if not isinstance(body, dict):
         return body
     body = {name: confined(value, kv_port) for name, value in body.items()}
-    if isinstance(folder := body.get("weight_dir"), str) and folder != "model":
-        body["weight_dir"] = ["model", "empty", "missing", "model/config.json"][len(folder) % 4]
+    for name in "weight_dir", "model_path":
+        if isinstance(folder := body.get(name), str) and folder != "model":
+            body[name] = ["model", "empty", "missing", "model/config.json"][len(folder) % 4]
     if body.get("remote_host") == HOST:
         body["remote_port"] = kv_port
     return body
@@ -80,7 +86,7 @@ def test_no_generated_request_gets_a_server_error_or_hangs(target, operations, m
         assert reply.status_code < 500, reply.text
         assert 'data: {"error"' not in reply.text
         statuses[case.path][reply.status_code] += 1
-        if case.path in ("/pause", "/sleep"):
+        if case.path in HALTS:
             target.ok("/update_weights", VALID["/update_weights"])
             target.ok("/wake_up", {})
             target.ok("/resume", {})
@@ -114,7 +120,8 @@ def test_no_generated_request_gets_a_server_error_or_hangs(target, operations, m
                 explore(session, operation)
 
     if mode.is_positive:
-        assert all(counts[200] for counts in statuses.values()), statuses
+        # The binary refuses these before it reads an address, so it dials nothing.
+        assert {path for path, counts in statuses.items() if not counts[200]} == set(GROUP_ROUTES)
     assert all(statuses[path][400] for path in ROUTES), statuses
     target.generate([1], max_tokens=1)
     wait_until_free(target)

@@ -61,7 +61,9 @@ class Sender:
 
     def do(self, *command):
         print(json.dumps(command), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
+        if not (answer := self.process.stdout.readline()):
+            raise EOFError("the sender has failed")
+        return json.loads(answer)
 
     def connect(self, *servers, group=GROUP, **fields):
         size = len(servers) + 1
@@ -260,6 +262,15 @@ def test_a_call_that_cannot_be_followed_is_refused_by_name(receiver, trained):
         ({"load_format": "flattened_bucket"}, "load_format"),
     ]:
         assert_refused(receiver.call(BUCKET, announcement(trained, [NORM]) | change), 400, param)
+
+
+def test_a_bucket_that_cannot_be_received_does_not_leave_its_sender_waiting(receiver, trained):
+    with start_sender() as sender:
+        sender.connect(receiver)
+        body = announcement(trained, [NORM]) | {"dtypes": ["float7"]}
+        assert_refused(receiver.call(BUCKET, body), 400, "dtypes", "float7")
+        with pytest.raises(EOFError, match="failed"):
+            sender.do("send", GROUP, str(trained / WEIGHTS), [NORM])
 
 
 def test_a_host_outside_the_flag_is_not_dialled(folder):

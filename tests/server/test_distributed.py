@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import signal
 import socket
 import subprocess
@@ -61,6 +62,7 @@ class Sender:
 
     def do(self, *command):
         print(json.dumps(command), file=self.process.stdin, flush=True)
+        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "the sender hangs"
         if not (answer := self.process.stdout.readline()):
             raise EOFError("the sender has failed")
         return json.loads(answer)

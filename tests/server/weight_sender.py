@@ -10,7 +10,8 @@ from harness import PATIENCE
 from safetensors.torch import load_file
 from torch.distributed import distributed_c10d as c10d
 
-TIMEOUT = timedelta(seconds=PATIENCE)
+# Longer than any test waits, so that it cannot stand in for a server that hangs up.
+TIMEOUT = timedelta(seconds=10 * PATIENCE)
 listeners, groups = {}, {}
 
 

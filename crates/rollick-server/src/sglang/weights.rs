@@ -7,6 +7,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::routing::post;
 use axum::{Json, Router};
+use rollick_engine::NamedTensor;
 use serde::Deserialize;
 use serde_json::json;
 use utoipa::ToSchema;
@@ -182,11 +183,12 @@ pub(super) async fn update_weights_from_distributed(
 ) -> Reply {
     app.sglang.groups.host()?;
     let read = |app: &App, fields: &mut Fields| {
-        let BucketRequest { bucket, group, options } = BucketRequest {
+        let request = BucketRequest {
             bucket: fields.take()?,
             group: fields.take()?,
             options: fields.take()?,
         };
+        let BucketRequest { bucket, group, options } = request;
         Ok((group.get()?, bucket.weight_version.clone(), bucket.plan(&app.engine), options))
     };
     let (ignored, (group, version, plan, options)) = body.parse(app.clone(), read).await?;
@@ -214,7 +216,7 @@ async fn receive(
     app: &App,
     group: &str,
     plan: Result<Plan, ApiError>,
-) -> Result<Vec<rollick_engine::NamedTensor>, ApiError> {
+) -> Result<Vec<NamedTensor>, ApiError> {
     let groups = &app.sglang.groups;
     // Leaving makes the sender's broadcast fail, where it would wait.
     let Plan { tensors, fault } = plan.inspect_err(|_| _ = groups.leave(group))?;

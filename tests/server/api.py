@@ -15,6 +15,7 @@ CONTROLS = [
     "/wake_up",
     "/abort_requests",
 ]
+ADAPTER_ROUTES = ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"]
 HELLO = [{"role": "user", "content": "Hello"}]
 # A sample that nobody aborts runs for longer than any test waits.
 ENDLESS = {"ignore_eos": True, "max_tokens": None}

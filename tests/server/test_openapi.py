@@ -1,7 +1,17 @@
 """The OpenAPI document is valid, and true to the server."""
 
 import pytest
-from api import ABORT, CHAT, COMPLETIONS, CONTROL_QUERIES, CONTROLS, HELLO, ROUTES, request
+from api import (
+    ABORT,
+    ADAPTER_ROUTES,
+    CHAT,
+    COMPLETIONS,
+    CONTROL_QUERIES,
+    CONTROLS,
+    HELLO,
+    ROUTES,
+    request,
+)
 from harness import GENERATE
 from jsonschema import Draft202012Validator, ValidationError
 from openapi_spec_validator import validate
@@ -49,6 +59,7 @@ def test_the_document_is_valid_and_has_every_route(document):
     validate(document)
     assert set(document["paths"]) == {path for path, _ in EXCHANGES} | {
         ABORT,
+        *ADAPTER_ROUTES,
         *CONTROLS,
         *CONTROL_QUERIES,
         *SGLANG_CONTROLS,

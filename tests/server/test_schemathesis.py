@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import requests
 import schemathesis
-from api import ABORT, CHAT, COMPLETIONS, HELLO, ROUTES, request
+from api import ABORT, ADAPTER_ROUTES, CHAT, COMPLETIONS, HELLO, ROUTES, request
 from harness import GENERATE, PATIENCE
 from sglang_api import GROUP_ROUTES
 from split import ASK, KV, wait_until_free
@@ -120,8 +120,9 @@ def test_no_generated_request_gets_a_server_error_or_hangs(target, operations, m
                 explore(session, operation)
 
     if mode.is_positive:
-        # The binary refuses these before it reads an address, so it dials nothing.
-        assert {path for path, counts in statuses.items() if not counts[200]} == set(GROUP_ROUTES)
+        # The binary refuses groups before it reads an address, and this server has no adapters.
+        refused = {path for path, counts in statuses.items() if not counts[200]}
+        assert refused == {*GROUP_ROUTES, *ADAPTER_ROUTES}
     assert all(statuses[path][400] for path in ROUTES), statuses
     target.generate([1], max_tokens=1)
     wait_until_free(target)

@@ -51,7 +51,7 @@ struct UnloadRequest {
 }
 
 /// Load a LoRA adapter
-#[utoipa::path(post, path = "/v1/load_lora_adapter", request_body = LoadRequest, responses(
+#[utoipa::path(post, path = "/v1/load_lora_adapter", operation_id = "load_lora_adapter", request_body = LoadRequest, responses(
     (status = 200, description = "`status` and the adapter's `digest`", body = Object),
     (status = "default", description = "A refusal", body = ApiError),
 ))]

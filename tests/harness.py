@@ -92,9 +92,11 @@ class Client:
     def generate(self, token_ids: list[int], **sampling_params: Any) -> Any:
         return self.ok(GENERATE, {"token_ids": token_ids, "sampling_params": sampling_params})
 
-    def score(self, token_ids: list[int]) -> list[float]:
+    def score(self, token_ids: list[int], model: str | None = None) -> list[float]:
         """The logprob of each token from the second on."""
-        entries = self.generate(token_ids, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"]
+        params = {"max_tokens": 1, "prompt_logprobs": 0}
+        body = {"model": model, "token_ids": token_ids, "sampling_params": params}
+        entries = self.ok(GENERATE, body)["prompt_logprobs"]
         pairs = zip(entries[1:], token_ids[1:], strict=True)
         return [entry[str(token)]["logprob"] for entry, token in pairs]
 

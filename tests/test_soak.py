@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from harness import serve
 from soak import leaks
-from soak.model import VERSIONS, save_versions
+from soak.model import MOVING, VERSIONS, adapter_flags, save_versions
 from soak.node import Node
 from soak.replay import Replayer, Sample, WrongSample
 from soak.run import REQUIRED, soak
@@ -32,7 +32,8 @@ def checkpoints(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replayer(checkpoints):
-    with serve(checkpoints / "a") as a, serve(checkpoints / "b") as b:
+    flags = adapter_flags(checkpoints)
+    with serve(checkpoints / "a", *flags) as a, serve(checkpoints / "b", *flags) as b:
         yield Replayer({"a": a, "b": b})
 
 
@@ -65,6 +66,10 @@ def move_the_update(sample):
     sample.spans[0]["end"] = sample.spans[1]["start"] = 5
 
 
+def name_an_adapter(sample):
+    sample.adapter = MOVING
+
+
 def lose_a_span(sample):
     sample.spans.pop()
 
@@ -79,7 +84,7 @@ def change_the_finish_reason(sample):
 
 
 DAMAGES = [change_a_token, change_the_last_bit_of_a_logprob]
-MISLABELS = [name_other_weights, move_the_update, lose_a_span]
+MISLABELS = [name_other_weights, name_an_adapter, move_the_update, lose_a_span]
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,15 @@ import os
 import subprocess
 
 import pytest
-from api import ROUTES, assert_refused, request, wait_for_samples
+from api import ADAPTER_ROUTES, ROUTES, assert_refused, logprobs_of, request, wait_for_samples
 from harness import BINARY, GENERATE, PATIENCE
 from kinds import every_kind
 from lora_files import WEIGHTS, save_adapter
+from sglang_api import body as sglang_body
 from split import KV, alone, choices, fresh, prefill, pulled, watch
 from versions import PROMPT, SEEDED
 
-LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+LOAD, UNLOAD = ADAPTER_ROUTES
 SHORT = {"token_ids": PROMPT, "sampling_params": SEEDED}
 
 
@@ -65,6 +66,15 @@ def test_a_request_names_an_adapter_or_the_base_and_they_share_a_batch(kind, hos
     assert together == [reply["choices"] for reply in apart]
     assert choices(host, bodies[1], route) == apart[0]["choices"]
     assert_refused(host.call(route, bodies[0]), 404, "model")
+
+
+def test_sglang_s_route_names_one_too(host, adapters):
+    load(host, "a", adapters[0])
+    expected = logprobs_of(choices(host, SHORT | {"model": "a"})[0])
+    for field in ("lora_path", "model"):
+        meta = host.ok("/generate", sglang_body() | {field: "a"})["meta_info"]
+        assert [entry[0] for entry in meta["output_token_logprobs"]] == expected
+    assert_refused(host.call("/generate", sglang_body() | {"lora_path": "b"}), 400, "lora_path")
 
 
 @every_kind

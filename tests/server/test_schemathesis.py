@@ -8,6 +8,7 @@ import requests
 import schemathesis
 from api import ABORT, ADAPTER_ROUTES, CHAT, COMPLETIONS, HELLO, ROUTES, request
 from harness import GENERATE, PATIENCE
+from lora_files import save_adapter
 from sglang_api import GROUP_ROUTES
 from split import ASK, KV, wait_until_free
 
@@ -17,8 +18,9 @@ FLAGS = [
     *("--host", HOST, "--kv-port", "0", "--kv-peers", HOST, "--kv-lease-seconds", "0.5"),
     # Whatever is accepted ends soon.
     *("--max-model-len", "48", "--max-queued-samples", "16"),
-    "--enable-rl-control",
+    *("--enable-rl-control", "--enable-lora", "--max-loras", "4096"),
 ]
+LOAD, UNLOAD = ADAPTER_ROUTES
 # A generated body is nearly always refused for one of its fields, which hides the others. So each
 # field is also tried alone, in one of these.
 VALID = {route: request(route, max_tokens=2) for route in ROUTES} | {
@@ -27,6 +29,8 @@ VALID = {route: request(route, max_tokens=2) for route in ROUTES} | {
     "/detokenize": {"tokens": [1]},
     "/update_weights": {"weight_dir": "model"},
     "/generate": {"input_ids": [1, 2, 3], "sampling_params": {}, "return_logprob": True},
+    LOAD: {"lora_name": "a", "lora_path": "adapter", "load_inplace": True},
+    UNLOAD: {"lora_name": "a"},
     "/abort_request": {"rid": "a"},
     "/update_weights_from_disk": {"model_path": "model"},
 }
@@ -39,6 +43,7 @@ def target(start, folder, tmp_path_factory):
     home = tmp_path_factory.mktemp("schemathesis")
     (home / "model").symlink_to(folder)
     (home / "empty").mkdir()
+    save_adapter(folder, home / "adapter")
     hypothesis.configuration.set_hypothesis_home_dir(home / "hypothesis")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
@@ -69,6 +74,8 @@ def confined(body, kv_port):
     for name in "weight_dir", "model_path":
         if isinstance(folder := body.get(name), str) and folder != "model":
             body[name] = ["model", "empty", "missing", "model/config.json"][len(folder) % 4]
+    if isinstance(folder := body.get("lora_path"), str) and folder != "adapter":
+        body["lora_path"] = ["adapter", "model", "missing"][len(folder) % 3]
     if body.get("remote_host") == HOST:
         body["remote_port"] = kv_port
     return body
@@ -81,6 +88,8 @@ def test_no_generated_request_gets_a_server_error_or_hangs(target, operations, m
 
     def send(session, case, body):
         case.body = confined(body, kv_port)
+        if case.path == UNLOAD and isinstance(body, dict):
+            target.call(LOAD, VALID[LOAD] | {"lora_name": body.get("lora_name")})
         reply = case.call(base_url=target.url, session=session, timeout=PATIENCE)
         # The 503s of a pause or a sleep cannot occur, since each is undone at once.
         assert reply.status_code < 500, reply.text
@@ -120,9 +129,9 @@ def test_no_generated_request_gets_a_server_error_or_hangs(target, operations, m
                 explore(session, operation)
 
     if mode.is_positive:
-        # The binary refuses groups before it reads an address, and this server has no adapters.
+        # The binary refuses groups before it reads an address, so it dials nothing.
         refused = {path for path, counts in statuses.items() if not counts[200]}
-        assert refused == {*GROUP_ROUTES, *ADAPTER_ROUTES}
+        assert refused == set(GROUP_ROUTES)
     assert all(statuses[path][400] for path in ROUTES), statuses
     target.generate([1], max_tokens=1)
     wait_until_free(target)

@@ -61,7 +61,7 @@ def test_the_logprobs_are_those_that_it_assumes_and_server_info_says_so(server, 
     ],
 )
 def test_a_transfer_that_it_lacks_is_refused_with_a_way_that_works(attached, path, param, advice):
-    assert_refused(attached.call(path, {"update_info": {}}), 400, param, advice)
+    assert_refused(attached.call(path, {param: {}} if param else {}), 400, param, advice)
 
 
 @pytest.mark.parametrize("route", ROUTES)

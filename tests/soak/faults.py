@@ -3,11 +3,16 @@
 import random
 from collections.abc import Iterator
 
-from soak.model import VERSIONS
+from soak.model import ADAPTERS, MOVING, VERSIONS
 from soak.node import Node
 
 EFFECTS = {"abort": ["refuses", "aborts"], "wait": ["refuses"], "keep": ["splits"]}
-KINDS = ["kill", "update", *(f"{call} {mode}" for call in ("pause", "sleep") for mode in EFFECTS)]
+SGLANG_EFFECTS = {"abort": EFFECTS["abort"], "retract": EFFECTS["keep"]}
+KINDS = [
+    *("kill", "update", "adapter", "release"),
+    *(f"{call} {mode}" for call in ("pause", "sleep") for mode in EFFECTS),
+    *(f"pause_generation {mode}" for mode in SGLANG_EFFECTS),
+]
 
 
 def inflict_each(rng: random.Random, survivor: Node, victim: Node) -> Iterator[str]:
@@ -16,6 +21,10 @@ def inflict_each(rng: random.Random, survivor: Node, victim: Node) -> Iterator[s
         if kind == "kill":
             with victim.fault("disconnects"):
                 victim.restart(survivor.version)
+        elif kind == "adapter":
+            for node in (survivor, victim):
+                folder = str(node.checkpoints / rng.choice(ADAPTERS))
+                node.server.ok("/load_lora_adapter", {"lora_name": MOVING, "lora_path": folder})
         else:
             node, peer = rng.sample([survivor, victim], 2)
             # Transfers fail while the two differ, so every other update brings them together.
@@ -33,6 +42,17 @@ def update(rng: random.Random, node: Node, version: str, kind: str) -> None:
             node.server.ok("/pause", {"mode": mode, "clear_cache": True})
             node.update(version)
             node.server.ok("/resume", {})
+    elif call == "pause_generation":
+        with node.fault(*SGLANG_EFFECTS[mode]):
+            node.server.ok("/pause_generation", {"mode": mode})
+            node.server.ok("/flush_cache")
+            node.update(version, "/update_weights_from_disk", "model_path")
+            node.server.ok("/continue_generation", {})
+    elif call == "release":
+        with node.fault("splits"):
+            node.server.ok("/release_memory_occupation", {})
+            node.update(version, "/update_weights_from_disk", "model_path")
+            node.server.ok("/resume_memory_occupation", {})
     else:
         level = rng.choice([1, 2])
         with node.fault(*EFFECTS[mode], *(["refuses"] if level == 2 else [])):

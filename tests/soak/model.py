@@ -4,10 +4,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+from lora_files import save_adapter
 from safetensors.numpy import save_file
 
 VOCAB, CONTEXT, WIDTH, LAYERS = 200, 256, 64, 2
 VERSIONS = ("a", "b", "c")
+ADAPTERS = ("x", "y")
+# This name is given to each of the adapters in turn.
+MOVING = "moving"
 CONFIG = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -25,7 +29,10 @@ CONFIG = {
 
 
 def save_versions(root: Path) -> None:
-    """A folder for each version. They share no weights, so stale KV changes every logprob."""
+    """A folder for each version and each adapter.
+
+    They share no weights, so stale KV changes every logprob.
+    """
     rows = {"model.embed_tokens": VOCAB, "lm_head": VOCAB}
     norms = ["model.norm"]
     for layer in (f"model.layers.{index}" for index in range(LAYERS)):
@@ -42,3 +49,13 @@ def save_versions(root: Path) -> None:
         (folder / "config.json").write_text(json.dumps(CONFIG))
         tensors = {f"{name}.weight": value.astype(np.float32) for name, value in weights.items()}
         save_file(tensors, folder / "model.safetensors")
+    for seed, name in enumerate(ADAPTERS):
+        save_adapter(folder, root / name, seed, rank=4 + 13 * seed)
+
+
+def adapter_flags(root: Path) -> list[str]:
+    folders = {name: name for name in ADAPTERS} | {MOVING: ADAPTERS[0]}
+    return [
+        "--enable-lora",
+        *(f"--lora-modules={name}={root / own}" for name, own in folders.items()),
+    ]

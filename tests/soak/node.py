@@ -11,6 +11,8 @@ from pathlib import Path
 
 from harness import serve
 
+from soak.model import adapter_flags
+
 # An address that nothing else uses, so the ticket of a dead server leads to no other program.
 HOST = "127.0.0.78"
 FLAGS = [
@@ -45,7 +47,8 @@ class Node:
         self._start(version)
 
     def _start(self, version: str) -> None:
-        started = serve(self.checkpoints / version, *FLAGS, "--weight-version", version)
+        flags = FLAGS + adapter_flags(self.checkpoints)
+        started = serve(self.checkpoints / version, *flags, "--weight-version", version)
         self.server, self.version = self._running.enter_context(started), version
 
     def close(self) -> None:
@@ -59,9 +62,9 @@ class Node:
         self.close()
         self._start(version)
 
-    def update(self, version: str) -> None:
-        body = {"weight_dir": str(self.checkpoints / version), "weight_version": version}
-        assert self.server.ok("/update_weights", body)["weight_version"] == version
+    def update(self, version: str, route: str = "/update_weights", key: str = "weight_dir") -> None:
+        self.server.ok(route, {key: str(self.checkpoints / version), "weight_version": version})
+        assert self.server.ok("/weight_info")["weight_version"] == version
         self.version = version
 
     def counters(self) -> Counter[str]:

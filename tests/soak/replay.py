@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness import GENERATE, Client
+
+from soak.model import ADAPTERS, MOVING
 
 
 class WrongSample(AssertionError):
@@ -17,6 +19,7 @@ class Sample:
     prompt: list[int]
     # Those of its request, with its own seed.
     params: dict[str, Any]
+    adapter: str | None = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[Any] = field(default_factory=list)
     # These two come last, so a stream that was cut has neither.
@@ -50,6 +53,12 @@ class Replayer:
         self._salts = itertools.count()
 
     def check(self, sample: Sample) -> None:
+        if sample.adapter == MOVING:
+            # All of it must be true to one of them.
+            try:
+                return self.check(replace(sample, adapter=ADAPTERS[0]))
+            except WrongSample:
+                return self.check(replace(sample, adapter=ADAPTERS[1]))
         start, length = 0, len(sample.ids)
         for span in sample.spans:
             if not span["start"] == start < span["end"] <= length:
@@ -74,11 +83,15 @@ class Replayer:
         theirs: list[Any]
         if start and sample.counts_its_output:
             ours = [entry["logprob"] for entry in sample.logprobs]
-            theirs = server.score(sample.prompt + sample.ids[:end])[len(sample.prompt) - 1 :]
-            theirs = theirs[start:]
+            theirs = server.score(sample.prompt + sample.ids[:end], sample.adapter)
+            theirs = theirs[len(sample.prompt) - 1 + start :]
         else:
             finished = end == len(sample.ids) and sample.ending is not None and not sample.aborted
             again = self._resume(server, sample, start, None if finished else end)
+            # SGLang's entries have fewer keys.
+            again.logprobs = [
+                {key: own[key] for key in sample.logprobs[0]} for own in again.logprobs
+            ]
             ours, theirs = (list(zip(s.ids, s.logprobs, strict=True)) for s in (sample, again))
             if finished and (again.ending, len(again.ids)) != (sample.ending, end - start):
                 del theirs[end - start - 1 :]
@@ -97,5 +110,5 @@ class Replayer:
         # A salt of its own keeps the prefix cache out of the reference.
         salt = str(next(self._salts))
         body = {"token_ids": again.prompt, "sampling_params": params, "cache_salt": salt}
-        again.extend(server.ok(GENERATE, body)["choices"][0])
+        again.extend(server.ok(GENERATE, body | {"model": sample.adapter})["choices"][0])
         return again

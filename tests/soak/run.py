@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import serve, wait_for
 
 from soak import faults, leaks
-from soak.model import VERSIONS, save_versions
+from soak.model import VERSIONS, adapter_flags, save_versions
 from soak.node import Node
 from soak.replay import Replayer
 from soak.traffic import Traffic
@@ -19,6 +19,7 @@ from soak.traffic import Traffic
 REQUIRED = [
     *("preemptions", "transfers", "failed transfers", "prefix hits", "multi-version samples"),
     *("aborted by id", "aborted by a pause", "left", "cut by a kill", "kills"),
+    *("adapter swaps", "samples with an adapter", "answered on /generate"),
 ]
 # A short run goes on for this many rounds at most, to meet all that is required.
 MAX_SHORT_ROUNDS = 30
@@ -29,11 +30,12 @@ def run_round(rng: random.Random, survivor: Node, victim: Node, replayer: Replay
     with traffic.flowing(rng):
         traffic.let_pass(16)
         for kind in faults.inflict_each(rng, survivor, victim):
-            tally["kills" if kind == "kill" else "updates"] += 1
+            tally[{"kill": "kills", "adapter": "adapter swaps"}.get(kind, "updates")] += 1
             traffic.let_pass(rng.randint(8, 40) if survivor.version == victim.version else 8)
     for sample in traffic.samples:
         replayer.check(sample)
         tally.update(samples=1, tokens=len(sample.ids))
+        tally["samples with an adapter"] += sample.adapter is not None
         tally["multi-version samples"] += len(sample.spans) > 1
         tally["partly only scored"] += len(sample.spans) > 1 and sample.counts_its_output
     for node in (survivor, victim):
@@ -48,7 +50,8 @@ def soak(seconds: float, seed: int) -> Counter[str]:
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         save_versions(root)
-        quiet = {name: serve(root / name, "--device", "cpu", "--threads", "1") for name in VERSIONS}
+        flags = ["--device", "cpu", "--threads", "1", *adapter_flags(root)]
+        quiet = {name: serve(root / name, *flags) for name in VERSIONS}
         replayer = Replayer({name: stack.enter_context(server) for name, server in quiet.items()})
         survivor, victim = (
             stack.enter_context(contextlib.closing(Node(name, root, VERSIONS[0])))

@@ -14,12 +14,15 @@ from typing import Any
 
 from harness import GENERATE, events, wait_for
 
+from soak import sglang
 from soak.node import Node
 from soak.replay import Sample
 from soak.workload import draw_request
 
 CLIENTS = 8
 KV = "kv_transfer_params"
+# Marks a body that is to go by SGLang's route.
+SGLANG = "sglang"
 # A timeout is not among these: no fault excuses a hang. A kill may cut a chunk's JSON short.
 BROKEN = (ConnectionError, http.client.HTTPException, EOFError, json.JSONDecodeError)
 
@@ -30,6 +33,7 @@ class Traffic:
         self.samples: list[Sample] = []
         # One entry for each request, saying how it ended.
         self.outcomes: list[str] = []
+        self.by_sglang: list[str] = []
         self._clients: list[Future[None]] = []
         self._stop = threading.Event()
 
@@ -53,7 +57,8 @@ class Traffic:
         )
 
     def tally(self) -> Counter[str]:
-        return Counter(self.outcomes) + Counter(requests=len(self.outcomes))
+        sglang = {"answered on /generate": self.by_sglang.count("answered")}
+        return Counter(self.outcomes) + Counter(sglang, requests=len(self.outcomes))
 
     def _client(self, rng: random.Random) -> None:
         while not self._stop.is_set():
@@ -64,6 +69,8 @@ class Traffic:
                 params = body["sampling_params"] | {"n": 1, "max_tokens": 1, "min_tokens": 0}
                 ask = {"sampling_params": params, "stream": False, KV: {"do_remote_decode": True}}
                 body[KV] = self._request(rng, prefiller, body | ask, None).get(KV)
+            else:
+                body[SGLANG] = sglang.can_say(body) and rng.random() < 0.7
             self._request(rng, decoder, body, rng.choice([None] * 6 + ["abort", "leave"]))
 
     def _request(
@@ -71,8 +78,9 @@ class Traffic:
     ) -> dict[str, Any]:
         """Returns the whole reply, if there was one. Raises at an end that nothing explains."""
         params, began = body["sampling_params"], time.monotonic()
+        by_sglang = body.pop(SGLANG, False)
         samples = [
-            Sample(body["token_ids"], params | {"seed": params["seed"] + index})
+            Sample(body["token_ids"], params | {"seed": params["seed"] + index}, body["model"])
             for index in range(params.get("n", 1))
         ]
 
@@ -81,7 +89,7 @@ class Traffic:
 
         reply: dict[str, Any] = {}
         try:
-            outcome, reply = exchange(rng, node, body, whim, samples)
+            outcome, reply = exchange(rng, node, body, whim, samples, by_sglang)
         except BROKEN as error:
             expect("disconnects", repr(error))
             outcome = "cut by a kill"
@@ -98,24 +106,34 @@ class Traffic:
             expect("splits", samples)
         self.samples.extend(sample for sample in samples if sample.ids or sample.ending)
         self.outcomes.append(outcome)
+        self.by_sglang += [outcome] * by_sglang
         return reply
 
 
 def exchange(
-    rng: random.Random, node: Node, body: dict[str, Any], whim: str | None, samples: list[Sample]
+    rng: random.Random,
+    node: Node,
+    body: dict[str, Any],
+    whim: str | None,
+    samples: list[Sample],
+    by_sglang: bool,
 ) -> tuple[str, dict[str, Any]]:
     """Sends a request, acts on the whim part of the way through, and fills in the samples."""
     server = node.server
 
     def abort() -> None:
-        server.ok("/inference/v1/abort_requests", {"request_ids": [body["request_id"]]})
+        if by_sglang:
+            server.ok("/abort_request", {"rid": body["request_id"]})
+        else:
+            server.ok("/inference/v1/abort_requests", {"request_ids": [body["request_id"]]})
 
     def take(reply: dict[str, Any]) -> None:
         assert "error" not in reply, f"{reply}, {body}"
-        for choice in reply["choices"]:
+        for choice in sglang.choices(reply, samples) if by_sglang else reply["choices"]:
             samples[choice["index"]].extend(choice)
 
-    with server.send(GENERATE, body) as connection:
+    route, sent = ("/generate", sglang.request(body)) if by_sglang else (GENERATE, body)
+    with server.send(route, sent) as connection:
         early = whim is not None and (not body["stream"] or rng.random() < 0.3)
         if early:
             time.sleep(rng.uniform(0, 0.03))
@@ -131,8 +149,6 @@ def exchange(
                 return "answered", reply
             chunks = events(response)
             for chunk in itertools.islice(chunks, rng.randint(1, 10)):
-                if chunk.get("error", {}).get("code") == 503:
-                    return "refused", chunk
                 take(chunk)
             if whim == "leave":
                 return "left", {}

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from soak.model import VOCAB
+from soak.model import ADAPTERS, MOVING, VOCAB
 
 PREFIXES = [random.Random(length).choices(range(VOCAB), k=length) for length in (16, 33, 48, 70)]
 
@@ -32,6 +32,7 @@ def draw_request(rng: random.Random) -> dict[str, Any]:
     prefix = rng.choice([[], [], *PREFIXES])
     own = rng.choices(range(VOCAB), k=rng.choice([0, 1, 15, 40]) if prefix else rng.randint(1, 120))
     return {
+        "model": rng.choice([None, None, None, *ADAPTERS, MOVING]),
         "token_ids": prefix + own,
         "sampling_params": params,
         "stream": rng.random() < 0.5,

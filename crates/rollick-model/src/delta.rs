@@ -43,10 +43,6 @@ impl PatchedCheckpoint {
         Ok(Self { config: config.clone(), tensors, version: 0 })
     }
 
-    pub fn version(&self) -> u64 {
-        self.version
-    }
-
     pub fn tensors(&self) -> Vec<NamedTensor> {
         self.tensors.values().cloned().collect()
     }

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 use utoipa::{IntoParams, ToSchema};
 
+use super::deltas::{Delta, Deltas};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::wire::body::Body;
@@ -27,6 +28,7 @@ pub(crate) type Reply = Result<(HeaderMap, Json<Value>), ApiError>;
 pub(crate) struct Controls {
     /// Updates go one at a time, so that retries neither reorder nor multiply them in memory.
     updating: tokio::sync::Mutex<()>,
+    pub(super) deltas: Deltas,
 }
 
 pub(super) async fn require_flag(
@@ -100,9 +102,9 @@ struct UpdateRequest {
     partial: Option<bool>,
 }
 
-#[derive(Deserialize)]
-struct ForeignUpdate {
-    update_info: Option<serde::de::IgnoredAny>,
+enum Update {
+    Folder(UpdateRequest),
+    Delta(Delta),
 }
 
 /// Replace the weights, all or nothing
@@ -119,19 +121,24 @@ pub(super) async fn update_weights(
         let message = "this route takes no query; put its options in the JSON body";
         return Err(ApiError::new(StatusCode::BAD_REQUEST, None, message));
     }
-    let read = |_: &App, fields: &mut Fields| match fields.take::<ForeignUpdate>()?.update_info {
-        Some(_) => Err(super::trainers::refuse_update_info()),
-        None => fields.take(),
+    let read = |app: &App, fields: &mut Fields| match fields.raw("update_info") {
+        None | Some("null") => fields.take().map(Update::Folder),
+        Some(_) => Delta::take(app, fields).map(Update::Delta),
     };
     let (ignored, request) = body.parse(app.clone(), read).await?;
     // A task of its own, so that a client that leaves does not undo what it asked for.
     Ok((ignored, tokio::spawn(update(app, request)).await??))
 }
 
-async fn update(app: Arc<App>, request: UpdateRequest) -> Result<Json<Value>, ApiError> {
-    let UpdateRequest { weight_dir, weight_version, partial } = request;
-    let complete = partial != Some(true);
-    update_from_folder(app.clone(), "weight_dir", weight_dir, weight_version, complete).await?;
+async fn update(app: Arc<App>, update: Update) -> Result<Json<Value>, ApiError> {
+    match update {
+        Update::Folder(UpdateRequest { weight_dir, weight_version, partial }) => {
+            let complete = partial != Some(true);
+            update_from_folder(app.clone(), "weight_dir", weight_dir, weight_version, complete)
+                .await?;
+        }
+        Update::Delta(delta) => delta.update(app.clone()).await?,
+    }
     Ok(weight_info(State(app)).await)
 }
 

@@ -5,10 +5,11 @@ mod adapters;
 mod chat;
 mod completions;
 pub(crate) mod control;
+mod deltas;
 mod generate;
 mod status;
 mod tokenize;
-mod trainers;
+pub(crate) mod trainers;
 
 use std::sync::Arc;
 
@@ -85,6 +86,7 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/get_world_size", get(trainers::get_world_size))
         // SkyRL's router keeps sessions. A server has none to end.
         .route("/finish_session", post(async || ()))
+        .merge(deltas::routes())
         .merge(trainers::refusals())
         .merge(sglang::control_routes())
         .route_layer(from_fn_with_state(app.clone(), control::require_flag))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::{StatusCode, Uri};
+use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
 use rollick_engine::DType;
@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use crate::app::App;
 use crate::error::ApiError;
 
-const FROM_A_FOLDER: &str = "save a checkpoint where this server can read it and POST its folder \
-    to /update_weights as weight_dir, or start the server with --enable-lora and train an adapter";
+pub(super) const FROM_A_FOLDER: &str = "POST a checkpoint's folder to /update_weights as weight_dir, \
+    train an adapter under --enable-lora, or in SkyRL set weight_sync_backend=delta";
 
 /// The settings that trainers check, in vLLM's form and in SGLang's
 #[utoipa::path(get, path = "/server_info", responses(
@@ -57,28 +57,25 @@ pub(super) async fn get_world_size() -> Json<Value> {
     Json(json!({"world_size": 1}))
 }
 
-/// Each refusal names a way that works.
-pub(super) fn refusals() -> Router<Arc<App>> {
-    let refused = [
-        ("/init_weight_transfer_engine", FROM_A_FOLDER),
-        ("/start_weight_update", FROM_A_FOLDER),
-        ("/finish_weight_update", FROM_A_FOLDER),
-        ("/fetch_weights", FROM_A_FOLDER),
-        ("/collective_rpc", FROM_A_FOLDER),
-        ("/init_broadcaster", "set prime-rl's weight_broadcast.type to filesystem"),
-        ("/skyrl/v1/generate", "turn off SkyRL's routed experts and sample support"),
-    ];
-    refused.into_iter().fold(Router::new(), |router, (path, advice)| {
-        let refuse = move |uri: Uri| async move {
-            let message = format!("{} is not supported; {advice}", uri.path());
-            // Some trainers swallow the reply.
-            tracing::warn!("{message}");
-            ApiError::new(StatusCode::BAD_REQUEST, None, message)
-        };
-        router.route(path, post(refuse))
+/// A refusal that names a way that works.
+pub(crate) fn unsupported(what: &str, advice: &str) -> ApiError {
+    let message = format!("{what} is not supported; {advice}");
+    // Some trainers swallow the reply.
+    tracing::warn!("{message}");
+    ApiError::new(StatusCode::BAD_REQUEST, None, message)
+}
+
+/// Routes that only refuse, each with its advice.
+pub(crate) fn refusing(routes: &[(&'static str, &'static str)]) -> Router<Arc<App>> {
+    routes.iter().fold(Router::new(), |router, &(path, advice)| {
+        router.route(path, post(async move || unsupported(path, advice)))
     })
 }
 
-pub(super) fn refuse_update_info() -> ApiError {
-    ApiError::bad_request("update_info", &format!("is not supported; {FROM_A_FOLDER}"))
+pub(super) fn refusals() -> Router<Arc<App>> {
+    refusing(&[
+        ("/collective_rpc", FROM_A_FOLDER),
+        ("/init_broadcaster", "set prime-rl's weight_broadcast.type to filesystem"),
+        ("/skyrl/v1/generate", "turn off SkyRL's routed experts and sample support"),
+    ])
 }

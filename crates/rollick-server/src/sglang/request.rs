@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use axum::http::StatusCode;
 use axum::response::Response;
-use rollick_core::{Request, SamplingParams};
+use rollick_core::{Adapter, Request, SamplingParams};
 use serde::de::{DeserializeOwned, Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
@@ -89,8 +90,10 @@ struct SglangFields {
     cache_salt: Option<String>,
     /// Joins `cache_salt`.
     extra_key: Option<String>,
-    /// If given, the served model's name.
+    /// If given, the served model's name or an adapter's.
     model: Option<String>,
+    /// The name of a loaded adapter, for all of the prompts.
+    lora_path: Option<String>,
 }
 
 #[derive(ToSchema)]
@@ -166,7 +169,7 @@ fn parse(app: Arc<App>, fields: &mut Fields) -> Result<Job<Results>, ApiError> {
     fields.refuse(UNSUPPORTED)?;
     fields.take::<Hints>()?;
     let given: SglangFields = fields.take()?;
-    choose_weights(&app, fields, given.model.as_deref())?;
+    let adapter = adapter(&app, given.lora_path.as_deref(), given.model.as_deref())?;
     let (batch, prompts) = prompts(&app, fields, given.input_ids, given.text)?;
     let (count, stream) = (prompts.len(), given.stream == Some(true));
     let (prompts, samplings) = samplings(&app, fields, prompts)?;
@@ -214,6 +217,7 @@ fn parse(app: Arc<App>, fields: &mut Fields) -> Result<Job<Results>, ApiError> {
     check_reply_size(&app, &prompts, &widest(&all_params), prompt_ids)?;
 
     let mut envelope = Envelope::new(job_id, stream);
+    envelope.adapter = adapter;
     envelope.priority = given.priority.map(i64::saturating_neg);
     envelope.cache_salt = match (given.cache_salt, given.extra_key) {
         // The length keeps different pairs apart.
@@ -227,12 +231,18 @@ fn parse(app: Arc<App>, fields: &mut Fields) -> Result<Job<Results>, ApiError> {
     Ok(Job { requests: requests.collect(), envelope, dialect })
 }
 
-/// Only the model itself can be sampled here, and none of its adapters.
-fn choose_weights(app: &App, fields: &mut Fields, model: Option<&str>) -> Result<(), ApiError> {
-    fields.refuse(&[("lora_path", "")])?;
-    match app.check_model(model)? {
-        Some(_) => Err(ApiError::bad_request("model", "is an adapter, which /generate cannot use")),
-        None => Ok(()),
+fn adapter(
+    app: &App,
+    lora_path: Option<&str>,
+    model: Option<&str>,
+) -> Result<Option<Adapter>, ApiError> {
+    match (lora_path, app.check_model(model)?) {
+        (None | Some(""), of_model) => Ok(of_model),
+        (Some(_), Some(_)) => {
+            Err(ApiError::bad_request("lora_path", "and model both name an adapter"))
+        }
+        (Some(name), None) => (app.engine.adapter(name).map(Some))
+            .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, Some("lora_path"), error)),
     }
 }
 
@@ -250,7 +260,10 @@ fn prompts(
         let (ids, most) = (app.encode("text", text, true)?, app.engine.info().limits.max_model_len);
         // Before any more is tokenized.
         if ids.len() > most {
-            let problem = format!("has {} tokens, and the context length is {most}", ids.len());
+            let problem = format!(
+                "has {} tokens, and the maximum context length is {most} tokens",
+                ids.len()
+            );
             return Err(ApiError::bad_request("text", &problem));
         }
         Ok(ids)

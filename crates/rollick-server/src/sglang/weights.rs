@@ -4,8 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode, Uri};
-use axum::routing::post;
+use axum::http::{HeaderMap, StatusCode};
 use axum::{Json, Router};
 use rollick_engine::NamedTensor;
 use serde::Deserialize;
@@ -18,6 +17,7 @@ use super::{groups, staging};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::routes::control::{Reply, update_from_folder};
+use crate::routes::trainers::refusing;
 use crate::wire::body::Body;
 use crate::wire::fields::Fields;
 
@@ -241,7 +241,7 @@ pub(super) async fn destroy_weights_update_group(State(app): State<Arc<App>>, bo
 
 /// The calls of slime's that Rollick lacks, each with a way that works.
 pub(super) fn refusals() -> Router<Arc<App>> {
-    let refused = [
+    refusing(&[
         (
             "/update_weights_from_tensor",
             "use /update_weights_from_disk or /update_weights_from_distributed, and run slime \
@@ -254,12 +254,5 @@ pub(super) fn refusals() -> Router<Arc<App>> {
         ),
         ("/post_process_weights", "send weights that are not quantized"),
         ("/weights_checker", "compare the fingerprint at /weight_info with a fresh server's"),
-    ];
-    refused.into_iter().fold(Router::new(), |router, (path, advice)| {
-        let refuse = move |uri: Uri| async move {
-            let message = format!("{} is not supported; {advice}", uri.path());
-            ApiError::new(StatusCode::BAD_REQUEST, None, message)
-        };
-        router.route(path, post(refuse))
-    })
+    ])
 }

@@ -21,7 +21,7 @@ pub(crate) struct Envelope {
     /// If given, the served model's name or an adapter's.
     model: Option<String>,
     #[serde(skip)]
-    adapter: Option<Adapter>,
+    pub adapter: Option<Adapter>,
     /// The header `X-Request-Id` overrides it.
     request_id: Option<String>,
     stream: Option<bool>,

@@ -1,0 +1,140 @@
+//! vLLM's weight transfer routes. Of their back ends, Rollick has only SkyRL's `delta`, which goes
+//! through a folder.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
+use rollick_engine::{PatchedCheckpoint, WeightUpdate};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::control::{NoOptions, Reply, replace_weights};
+use super::trainers::{FROM_A_FOLDER, unsupported};
+use crate::app::App;
+use crate::error::ApiError;
+use crate::wire::body::Body;
+use crate::wire::fields::Fields;
+use crate::wire::options::Options;
+
+/// The trainer's weights as of its last delta, once it has begun.
+#[derive(Default)]
+pub(crate) struct Deltas(Mutex<Option<PatchedCheckpoint>>);
+
+impl Deltas {
+    /// It is held while files are read, so only threads that may block take it.
+    fn lock(&self) -> MutexGuard<'_, Option<PatchedCheckpoint>> {
+        self.0.lock().expect("no holder panics")
+    }
+
+    fn with<T>(
+        &self,
+        act: impl FnOnce(&mut PatchedCheckpoint) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        act(self
+            .lock()
+            .as_mut()
+            .ok_or_else(|| unsupported("this kind of transfer", FROM_A_FOLDER))?)
+    }
+}
+
+pub(super) fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/init_weight_transfer_engine", post(init))
+        .route("/fetch_weights", post(fetch))
+        .route("/start_weight_update", post(bracket))
+        .route("/finish_weight_update", post(bracket))
+}
+
+fn ok() -> Json<Value> {
+    Json(json!({"status": "ok"}))
+}
+
+/// The last four tune SkyRL's own receiver, which keeps its copy on disk.
+#[derive(Deserialize)]
+#[expect(dead_code, reason = "taking them is all that they need")]
+struct InitInfo {
+    /// It marks the back end. The base is the served checkpoint, which each delta's checksums test.
+    base_model_path: Option<String>,
+    local_checkpoint_dir: Option<IgnoredAny>,
+    cloud_download_workers: Option<IgnoredAny>,
+    checkpoint_load_format: Option<IgnoredAny>,
+    multi_thread_safetensors_max_workers: Option<IgnoredAny>,
+}
+
+/// A trainer that starts again counts its versions from the base again.
+async fn init(State(app): State<Arc<App>>, body: Body) -> Reply {
+    body.parse(app, |app, fields| {
+        if fields.nested("init_info", Fields::take::<InitInfo>)?.base_model_path.is_none() {
+            return Err(unsupported("a transfer over NCCL or CUDA IPC", FROM_A_FOLDER));
+        }
+        let mut checkpoint = app.controls.deltas.lock();
+        let failed = |error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, None, error);
+        *checkpoint = Some(app.engine.read_base().map_err(failed)?);
+        Ok(ok())
+    })
+    .await
+}
+
+#[derive(Deserialize)]
+#[expect(dead_code, reason = "the last two repeat the first two")]
+pub(super) struct Delta {
+    target_version: u64,
+    sync_dir: PathBuf,
+    version: Option<IgnoredAny>,
+    uri: Option<IgnoredAny>,
+}
+
+impl Delta {
+    fn advance(&self, checkpoint: &mut PatchedCheckpoint) -> Result<(), ApiError> {
+        if !self.sync_dir.is_dir() {
+            return Err(ApiError::bad_request(
+                "sync_dir",
+                "is no folder that this server can read",
+            ));
+        }
+        (checkpoint.advance(&self.sync_dir, self.target_version))
+            .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, Some("sync_dir"), error))
+    }
+
+    /// From the body of /update_weights.
+    pub fn take(app: &App, fields: &mut Fields) -> Result<Self, ApiError> {
+        let refusal =
+            || ApiError::bad_request("update_info", &format!("is not supported; {FROM_A_FOLDER}"));
+        app.controls.deltas.lock().as_ref().ok_or_else(refusal)?;
+        fields.nested("update_info", Fields::take)
+    }
+
+    pub async fn update(self, app: Arc<App>) -> Result<(), ApiError> {
+        let queue = move |app: &App| {
+            let tensors = app
+                .controls
+                .deltas
+                .with(|checkpoint| self.advance(checkpoint).map(|()| checkpoint.tensors()))?;
+            let version = Some(self.target_version.to_string());
+            (app.engine.update_weights(WeightUpdate { tensors, version, complete: true }))
+                .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, Some("update_info"), error))
+        };
+        replace_weights(app, queue).await
+    }
+}
+
+/// Does an update's reading while the old weights still serve.
+async fn fetch(State(app): State<Arc<App>>, body: Body) -> Reply {
+    body.parse(app, |app, fields| {
+        app.controls.deltas.with(|checkpoint| fields.take::<Delta>()?.advance(checkpoint))?;
+        Ok(ok())
+    })
+    .await
+}
+
+/// An update is one call and all or nothing, so there is nothing to start or finish.
+async fn bracket(State(app): State<Arc<App>>, options: Options) -> Reply {
+    let (ignored, NoOptions {}) = options.parse(&app).await?;
+    tokio::task::spawn_blocking(move || app.controls.deltas.with(|_| Ok(()))).await??;
+    Ok((ignored, ok()))
+}

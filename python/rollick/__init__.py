@@ -1,7 +1,7 @@
 """A rollout engine for reinforcement learning on language models."""
 
 from ._engine import Engine
-from ._live_model import named_weights
+from ._live_model import base_of, named_weights
 from ._native import VERSION, EngineError, derive_seed, random_seed
 from ._outputs import Completion, EngineInfo, RequestOutput, RoutedExperts, Score, Stats, WeightSpan
 from ._params import SamplingParams
@@ -21,6 +21,7 @@ __all__ = [
     "Score",
     "Stats",
     "WeightSpan",
+    "base_of",
     "derive_seed",
     "named_weights",
     "random_seed",

@@ -7,7 +7,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 from . import _adapters, _live_model, _log, _native
 from ._outputs import EngineInfo, RequestOutput, Score, Stats
@@ -17,6 +17,7 @@ from ._tensors import NamedTensors, import_tensors
 from ._waiting import next_output, next_output_async
 
 PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
+E = TypeVar("E", bound="Engine")
 
 
 class Engine:
@@ -74,10 +75,11 @@ class Engine:
         self._close = weakref.finalize(self, self._native.close)
 
     @classmethod
-    def from_transformers(cls, model: Any, tokenizer: Any = None, **settings: Any) -> Engine:
+    def from_transformers(cls: type[E], model: Any, tokenizer: Any = None, **settings: Any) -> E:
         """Starts from a copy of `named_weights(model)`, with no weight file in between.
 
-        Without a tokenizer, prompts must be token ids and completions have no text.
+        LoRA is merged, unless the model comes as `base_of(model)`. Without a tokenizer, prompts
+        must be token ids and completions have no text.
         """
         with tempfile.TemporaryDirectory(prefix="rollick-") as folder:
             _live_model.save_configs(model, tokenizer, folder)
@@ -213,19 +215,19 @@ class Engine:
     ) -> str:
         """Loads a LoRA adapter, in place of any of that name, and returns its digest.
 
-        `source` is a folder that PEFT saved, or tensors under PEFT's names. Tensors need `config`:
-        a `LoraConfig`, or the contents of adapter_config.json. Requests in progress keep the
-        adapter that they started with.
+        `source` is a live PEFT model, a folder that PEFT saved, or tensors under PEFT's names.
+        Tensors need `config`: a `LoraConfig`, or the contents of adapter_config.json. The engine's
+        weights should be `base_of` the model. Requests in progress keep the adapter that they
+        started with.
         """
         with _log.flushing():
-            if isinstance(source, str | os.PathLike):
-                if config is not None:
-                    raise ValueError("a folder has its own config")
-                return self._native.load_adapter_folder(name, os.fspath(source))
-            config_json = _adapters.config_as_json(config)
-            return self._native.load_adapter_tensors(name, config_json, import_tensors(source))
+            if (folder := _adapters.folder_of(source, config)) is not None:
+                return self._native.load_adapter_folder(name, folder)
+            tensors, config_json = _adapters.tensors_of(source, config)
+            return self._native.load_adapter_tensors(name, config_json, import_tensors(tensors))
 
     def unload_adapter(self, name: str) -> None:
+        """Frees the name. Requests in progress finish with the adapter."""
         self._native.unload_adapter(name)
 
     def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
@@ -257,6 +259,10 @@ class Engine:
         """Later requests find nothing that was cached before this call."""
         self._native.reset_prefix_cache()
 
+    def _adapter_for(self, named: str | None) -> str | None:
+        """TRL's engine has one for the calls that name none."""
+        return named
+
     @contextlib.contextmanager
     def _running(
         self,
@@ -268,6 +274,7 @@ class Engine:
         adapter: str | None,
     ) -> Iterator[_native.Batch]:
         requests = zip(prompts, params_as_json(params, overrides, len(prompts)), strict=True)
+        adapter = self._adapter_for(adapter)
         with _log.flushing():
             batch = self._native.submit(list(requests), priority, cache_salt, adapter)
         # A traceback can keep the batch alive, so dropping it would not be enough.

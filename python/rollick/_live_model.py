@@ -8,6 +8,7 @@ import copy
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 # Where DDP and DeepSpeed, torch.compile, and activation checkpointing keep what they wrap.
@@ -16,6 +17,23 @@ _WRAPPED = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 _MERGEABLE = ("Linear", "Embedding", "ParamWrapper")
 
 Named = Iterator[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Base:
+    """A model without its adapters. `unwrap` sees through it, as through any wrapper."""
+
+    module: Any
+
+
+def base_of(model: Any) -> Base:
+    """Stands for a PEFT model's base, wherever a model gives weights. Nothing is copied.
+
+    That is the model as `disable_adapter` leaves it, for `load_adapter` to add to.
+    """
+    if not is_model(model):
+        raise TypeError(f"expected a torch model, not {type(model).__name__}")
+    return Base(model)
 
 
 def named_weights(model: Any) -> dict[str, Any]:
@@ -30,27 +48,27 @@ def named_weights(model: Any) -> dict[str, Any]:
 
 def iter_weights(model: Any) -> Named:
     """`named_weights` one at a time, so that a GPU never holds all the merged matrices."""
-    model = unwrap(model)
-    if not _is(model, "torch.nn", "Module"):
+    model, bare = unwrap(model), isinstance(model, Base)
+    if not is_a(model, "torch.nn", "Module"):
         raise TypeError(f"expected a torch model, not {type(model).__name__}")
-    tied = _is_tied(model)
+    tied = _is_tied(model, bare)
     for name, child in model._modules.items():
         if child is not None and not (tied and name == "lm_head"):
-            yield from _walk(child, name)
+            yield from _walk(child, name, bare)
 
 
 def is_model(value: Any) -> bool:
-    return _is(unwrap(value), "torch.nn", "Module")
+    return is_a(unwrap(value), "torch.nn", "Module")
 
 
 def save_configs(model: Any, tokenizer: Any, folder: str) -> None:
     """Writes the files that go with `named_weights(model)`. The tokenizer may be None."""
-    model = unwrap(model)
+    model, bare = unwrap(model), isinstance(model, Base)
     if not hasattr(getattr(model, "config", None), "to_json_file"):
         raise TypeError(f"expected a transformers model, not {type(model).__name__}")
     config = copy.deepcopy(model.config)
     # A new adapter on either matrix leaves the two equal, but only until the first step.
-    config.tie_word_embeddings = _is_tied(model)
+    config.tie_word_embeddings = _is_tied(model, bare)
     if text_config := getattr(config, "text_config", None):
         text_config.tie_word_embeddings = config.tie_word_embeddings
     # Not `save_pretrained`, which refuses sampling settings that the engine does not even read.
@@ -78,50 +96,79 @@ def unwrap(module: Any) -> Any:
             raise ValueError("FSDP1 flattens parameters, and is not supported; use fully_shard")
         if name := next((name for name in _WRAPPED if own.get(name) is not None), None):
             module = own[name]
-        elif _is(module, "peft", "PeftModel"):
+        elif is_a(module, "peft", "PeftModel"):
             if (kind := module.active_peft_config.peft_type) != "LORA":
-                raise ValueError(f"only LoRA adapters can be merged, not {kind.value}")
+                raise ValueError(f"only LoRA adapters are supported, not {kind.value}")
             module = module.base_model
-        elif _is(module, "peft", "PeftMixedModel"):
+        elif is_a(module, "peft", "PeftMixedModel"):
             module = module.base_model
-        elif _is(module, "peft.tuners.tuners_utils", "BaseTuner"):
+        elif is_a(module, "peft.tuners.tuners_utils", "BaseTuner"):
             module = module.model
         else:
             return module
 
 
-def _is(value: Any, package: str, name: str) -> bool:
+def is_a(value: Any, package: str, name: str) -> bool:
     """`isinstance` without an import: no value is of a class that was never loaded."""
     return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 
-def _is_tied(model: Any) -> bool:
+def is_tuner_layer(module: Any) -> bool:
+    return is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+
+
+def is_trained_copy(module: Any) -> bool:
+    """What `modules_to_save` and `trainable_token_indices` put in a module's place."""
+    return is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
+
+
+def refuse_merged(layer: Any, path: str) -> None:
+    """Subtracting the adapter again would not give the base's bits back."""
+    if merged := layer.merged_adapters:
+        raise ValueError(
+            f"{path}: adapter {merged[0]!r} is merged into the base; call unmerge_adapter() first"
+        )
+
+
+def _inner(module: Any, path: str, bare: bool) -> Any:
+    """`unwrap`, and if `bare`, through PEFT's layers too."""
+    module = unwrap(module)
+    if bare and is_trained_copy(module):
+        return _inner(module.original_module, path, bare)
+    if bare and is_tuner_layer(module):
+        refuse_merged(module, path)
+        return _inner(module.base_layer, path, bare)
+    return module
+
+
+def _is_tied(model: Any, bare: bool) -> bool:
     if not getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         return False
     head, embedding = (
-        getattr(unwrap(layer), "_parameters", {}).get("weight")
-        for layer in (model.get_output_embeddings(), model.get_input_embeddings())
+        getattr(_inner(layer, path, bare), "_parameters", {}).get("weight")
+        for path, layer in [
+            ("lm_head", model.get_output_embeddings()),
+            ("embed_tokens", model.get_input_embeddings()),
+        ]
     )
     return head is not None and head is embedding
 
 
-def _walk(module: Any, path: str) -> Named:
-    module = unwrap(module)
-    if _is(module, "peft.utils", "ModulesToSaveWrapper"):
+def _walk(module: Any, path: str, bare: bool = False) -> Named:
+    module = _inner(module, path, bare)
+    if is_a(module, "peft.utils", "ModulesToSaveWrapper"):
         yield from _walk(_saved_module(module), path)
-    elif any(_is(module, "peft.tuners.lora.layer", kind) for kind in _MERGEABLE):
+    elif any(is_a(module, "peft.tuners.lora.layer", kind) for kind in _MERGEABLE):
         yield from _merged(module, path)
-    elif _is(module, "peft.tuners.tuners_utils", "BaseTunerLayer") or _is(
-        module, "peft.utils.other", "AuxiliaryTrainingWrapper"
-    ):
+    elif is_tuner_layer(module) or is_trained_copy(module):
         kind = type(module)
         raise ValueError(f"{path}: cannot merge a {kind.__module__}.{kind.__name__}")
     else:
         for name, parameter in module.named_parameters(path, recurse=False):
-            yield name, _whole(parameter)
+            yield name, whole(parameter)
         for name, child in module._modules.items():
             if child is not None:
-                yield from _walk(child, f"{path}.{name}")
+                yield from _walk(child, f"{path}.{name}", bare)
 
 
 def _saved_module(wrapper: Any) -> Any:
@@ -159,13 +206,13 @@ def _merged(layer: Any, path: str) -> Named:
             continue
         if (variant := layer.lora_variant.get(adapter)) is not None:
             raise ValueError(f"{path}: cannot merge adapter {adapter!r}: {type(variant).__name__}")
-        a, b = _whole(a).float(), _whole(b).float()
+        a, b = whole(a).float(), whole(b).float()
         with torch.autocast(a.device.type, enabled=False):
             delta = _product(b.to(a.device), a, getattr(layer, "num_experts", 1))
         kind = getattr(layer, "parameter_name", "weight")
         add(kind, delta if adapter in layer.lora_A else delta.T, adapter)
         if bias is not None:
-            add("bias", _whole(bias).float(), adapter)
+            add("bias", whole(bias).float(), adapter)
     for name, weight in base.items():
         yield name, sums[name].to(weight.dtype).contiguous() if name in sums else weight
 
@@ -177,7 +224,7 @@ def _product(b: Any, a: Any, experts: int) -> Any:
     return b.unflatten(1, (-1, experts)).permute(2, 0, 1) @ a.unflatten(0, (experts, -1))
 
 
-def _whole(parameter: Any) -> Any:
+def whole(parameter: Any) -> Any:
     if hasattr(parameter, "ds_id"):
         import deepspeed
 

@@ -52,7 +52,8 @@ assert rollout.generate(RolloutRequest(*prompts()), SamplingConfig(1)).seq_len =
     assert_succeed(python("-c", script))
 
 
-def test_two_zero3_ranks_sample_from_the_trained_weights(tmp_path):
+@pytest.mark.parametrize("name", ["zero3_rank.py", "zero3_lora_rank.py"])
+def test_two_zero3_ranks_sample_from_the_trained_weights(tmp_path, name):
     shared = {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
-    script, store = HERE / "zero3_rank.py", tmp_path / "store"
+    script, store = HERE / name, tmp_path / "store"
     assert_succeed(*(python(script, store, RANK=r, LOCAL_RANK=r, **shared) for r in "01"))

@@ -12,6 +12,7 @@ import torch
 from chat_models import EOS, HERMES, SECOND_EOS, save_chat, save_scripted
 from datasets import Dataset
 from peft import LoraConfig
+from reference import assert_close, logprobs
 from tiny_models import HYBRID, MIXTURE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
@@ -63,6 +64,14 @@ def pushes(monkeypatch):
 
     monkeypatch.setattr(rollick.Engine, "update_weights", watched)
     return pushes
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The digest of each adapter that was sent."""
+    loads, load = [], rollick.Engine.load_adapter
+    monkeypatch.setattr(rollick.Engine, "load_adapter", lambda *args: loads.append(load(*args)))
+    return loads
 
 
 def mean_id(completion_ids, **_):
@@ -140,12 +149,13 @@ def test_logprobs_match_the_trainers_at_every_step(make, setup):
 
 @pytest.mark.parametrize("setup", ["plain", "lora"])
 @pytest.mark.parametrize("overrides", [MIXTURE, HYBRID], ids=["mixture", "hybrid"])
-def test_so_do_those_of_mixtures_and_hybrids(make, tmp_path, overrides, setup):
+def test_so_do_those_of_mixtures_and_hybrids(make, tmp_path, pushes, overrides, setup):
     save_chat(tmp_path / "model", HERMES, **overrides)
     # PEFT rewrites a config's targets for fused experts.
     trainer = make(folder=tmp_path / "model", max_steps=2, **copy.deepcopy(SETUPS[setup]))
     trainer.train()
     assert_no_gap(trainer, 2)
+    assert pushes == ([] if setup == "lora" else ["1"])
 
 
 def test_routed_experts_are_refused_since_trl_would_drop_them():
@@ -155,7 +165,9 @@ def test_routed_experts_are_refused_since_trl_would_drop_them():
 
 @pytest.mark.parametrize("setup", ["plain", "lora", "reused batches"])
 def test_the_gap_shows_stale_weights(make, monkeypatch, setup):
+    load = rollick.Engine.load_adapter
     monkeypatch.setattr(rollick.Engine, "update_weights", lambda *_, **__: None)
+    monkeypatch.setattr(rollick.Engine, "load_adapter", lambda e, *a: e.adapters or load(e, *a))
     trainer = make(**SETUPS[setup])
     trainer.train()
     gaps = logged(trainer, GAP_MEAN)
@@ -190,6 +202,102 @@ def test_weights_go_once_for_each_step_and_each_evaluation(make, calls, pushes):
     assert pushes == ["1", "2", "3"]
     assert not trainer.rollout_func.engine.is_sleeping
     assert_no_gap(trainer, 1, "eval_")
+
+
+def lora(**settings):
+    return {"extras": {"peft_config": LoraConfig(**{"r": 4} | settings)}, "learning_rate": 1e-2}
+
+
+def reasons(caplog):
+    return [one.getMessage() for one in caplog.records if one.name == "rollick"]
+
+
+def test_only_the_adapter_goes_while_the_base_is_unchanged(make, calls, pushes, loads, caplog):
+    # Above an engine's default limit.
+    trainer = make(eval_strategy="steps", eval_steps=3, beta=0.1, **lora(r=130))
+    trainer.train()
+    assert [call.version for call in calls] == ["0", "1", "2", "3", "3"]
+    assert pushes == [] and len(set(loads)) == len(loads) == 4
+    assert_no_gap(trainer, 3)
+    trainer.model.get_output_embeddings().weight.data.neg_()
+    for _ in range(2):
+        trainer.evaluate()
+    assert pushes == ["3"] and reasons(caplog) == []
+    assert_no_gap(trainer, 3, "eval_")
+
+
+def test_a_base_that_a_sleep_dropped_goes_again(make, pushes, loads):
+    trainer = make(sleep=True, **lora())
+    trainer.train()
+    assert pushes == ["1", "2"] and len(set(loads)) == 3
+    assert_no_gap(trainer, 3)
+
+
+def test_the_rollouts_engine_is_the_policy_to_its_other_users(make):
+    trainer, ids = make(max_steps=2, **lora()), list(range(3, 20))
+    trainer.train()
+    trainer.evaluate()
+    engine, expected = trainer.rollout_func.engine, logprobs(trainer.model, ids)[0]
+    assert_close(torch.tensor(engine.score([ids])[0].logprobs), expected)
+    engine.update_weights(trainer.model, version="mine")
+    assert engine.weight_version == "mine"
+    assert_close(torch.tensor(engine.score([ids])[0].logprobs), expected)
+    trainer.evaluate()
+    assert engine.weight_version == "2"
+    assert_no_gap(trainer, 2, "eval_")
+
+
+@pytest.mark.parametrize(
+    ("adapter", "settings", "reason"),
+    [
+        ({"modules_to_save": ["norm"]}, {}, "modules_to_save"),
+        ({"target_modules": ["embed_tokens"]}, {}, "adapts the embedding"),
+        ({"init_lora_weights": "pissa"}, {}, "pissa"),
+        ({}, {"enable_lora": False}, "enable_lora is off"),
+        ({}, {"max_lora_rank": 2}, "max_lora_rank is 2"),
+    ],
+)
+def test_other_lora_is_merged_with_one_warning(make, pushes, caplog, adapter, settings, reason):
+    trainer = make(rollout=Rollout(threads=1, **settings), **lora(**adapter))
+    trainer.train()
+    [said] = reasons(caplog)
+    assert reason in said and pushes[-2:] == ["1", "2"]
+    assert trainer.rollout_func.engine.adapters == {}
+    assert_no_gap(trainer, 3)
+
+
+def test_lora_is_merged_for_as_long_as_the_base_is_trained(make, pushes, loads, caplog):
+    trainer = make(**lora())
+    trainer.train()
+    head = trainer.model.get_output_embeddings()
+    for trained in True, True, False, False:
+        head.requires_grad_(trained)
+        trainer.evaluate()
+    [said] = reasons(caplog)
+    assert "base is trained" in said and "lm_head.weight" in said
+    # Twice merged, and then the base once.
+    assert len(pushes) == 3 and len(loads) == 3 + 2
+    assert_no_gap(trainer, 4, "eval_")
+
+
+def test_lora_is_merged_for_an_engine_on_a_gpu(make, monkeypatch, caplog):
+    asked, start = {}, rollick.Engine.from_transformers
+
+    def start_on_the_cpu(model, tokenizer, **settings):
+        asked.update(settings)
+        return start(model, tokenizer, threads=1)
+
+    monkeypatch.setattr(rollick.Engine, "from_transformers", start_on_the_cpu)
+    trainer = make(rollout=Rollout(device="cuda"), **lora())
+    trainer.train()
+    [said] = reasons(caplog)
+    assert "GPU" in said and asked.keys() == {"device", "weight_version"}
+    assert_no_gap(trainer, 3)
+
+
+def test_dora_can_be_neither_served_nor_merged(make):
+    with pytest.raises(ValueError, match="cannot merge.*Dora"):
+        roll(make(**lora(use_dora=True)), TEXTS)
 
 
 def test_weights_changed_between_evaluations_are_pushed(make):

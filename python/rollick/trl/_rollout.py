@@ -10,10 +10,12 @@ import torch
 from transformers import TrainerCallback
 
 from .._engine import Engine
+from .._log import logger
 from .._native import EngineError, derive_seed
 from .._params import SamplingParams
 from .._placement import placed, shares_gpu
 from ._gap import log_gaps
+from ._policy import Policy
 from ._sampling import sampling_params
 
 
@@ -22,7 +24,7 @@ class Rollout:
 
     The engine starts at the first call, with `settings` as for `Engine`, and by default on the
     trainer's device. `sleep` frees its memory between rollouts; the default is to do so when it
-    shares the trainer's GPU.
+    shares the trainer's GPU. LoRA is served unmerged where it can be, unless `enable_lora=False`.
     """
 
     def __init__(self, *, sleep: bool | None = None, **settings: Any) -> None:
@@ -34,21 +36,22 @@ class Rollout:
         self._sleep = sleep
         self._settings = settings
         self._trainer: Any = None
-        self._engine: Engine | None = None
+        self._policy: Policy | None = None
+        self._said: set[str] = set()
         self._progress = _Progress()
 
     @property
     def engine(self) -> Engine:
-        """The engine, with the weights of the last rollout unless it sleeps."""
-        if self._engine is None:
+        """The engine, with the weights and the adapter of the last rollout unless it sleeps."""
+        if self._policy is None:
             raise EngineError("the engine starts at the next rollout")
-        return self._engine
+        return self._policy.engine
 
     def close(self) -> None:
         """Frees the engine. A later rollout starts another."""
-        if self._engine is not None:
-            self._engine.close()
-            self._engine = None
+        if self._policy is not None:
+            self._policy.engine.close()
+            self._policy = None
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         params = sampling_params(trainer)
@@ -94,19 +97,25 @@ class Rollout:
         trainer = self._trainer
         unchanged = self._progress.take_unchanged()
         version = str(self._progress.step_of_weights(trainer.state))
-        if self._engine is None or self._engine.is_sleeping:
+        if self._policy is None or self.engine.is_sleeping:
             # Torch keeps what the backward pass freed, where the engine cannot allocate it.
             torch.cuda.empty_cache()
-        if self._engine is None:
+        if self._policy is None:
             settings = placed(self._settings, trainer.accelerator.device)
-            settings["weight_version"] = version
             tokenizer = trainer.processing_class if needs_tokenizer else None
-            self._engine = Engine.from_transformers(trainer.model, tokenizer, **settings)
+            self._policy = Policy(trainer.model, tokenizer, settings, version, self._say_why)
             return
-        if self._engine.is_sleeping:
-            self._engine.wake_up()
+        if self.engine.is_sleeping:
+            self.engine.wake_up()
         if not unchanged:
-            self._engine.update_weights(trainer.model, version=version)
+            self._policy.push(trainer.model, version)
+
+    def _say_why(self, reason: str) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            logger.warning(
+                "LoRA is merged into the weights, which can lose small steps: %s", reason
+            )
 
     def _rest(self) -> None:
         own = self._trainer.accelerator.device

@@ -1,0 +1,117 @@
+"""Brings the trainer's model to an engine: LoRA as an adapter where it can be, or else merged."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _live_adapter
+from .._engine import Engine
+from .._live_model import base_of, iter_weights
+
+ADAPTER = "policy"
+# The most that an engine takes. It only bounds what is loaded, and reserves nothing.
+_MAX_RANK = 1024
+
+
+class Policy:
+    """Starts an engine. `say_why` hears the reason whenever LoRA has to be merged."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        settings: dict[str, Any],
+        version: str,
+        say_why: Callable[[str], None],
+    ) -> None:
+        self._say_why = say_why
+        # The base's checksums, and the fingerprint that it gave the engine.
+        self._base: tuple[dict[str, int], str] | None = None
+        settings = settings | {"weight_version": version}
+        has_adapters, reason = _live_adapter.has_adapters(model), _engine_obstacle(settings)
+        if reason or not has_adapters:
+            self.engine = Engine.from_transformers(model, tokenizer, **settings)
+            if reason and has_adapters:
+                say_why(reason)
+            return
+        settings["enable_lora"] = True
+        if settings.get("max_lora_rank") is None:
+            settings["max_lora_rank"] = _MAX_RANK
+        if reason := _model_obstacle(model):
+            self.engine = _LoraEngine.from_transformers(model, tokenizer, **settings)
+            say_why(reason)
+            return
+        self.engine = _LoraEngine.from_transformers(base_of(model), tokenizer, **settings)
+        self._base = _checksums(model), self.engine.fingerprint
+        if not self._push_adapter(self.engine, model, version):
+            self.engine.update_weights(model, version=version)
+
+    def push(self, model: Any, version: str) -> None:
+        engine = self.engine
+        if not (isinstance(engine, _LoraEngine) and self._push_adapter(engine, model, version)):
+            engine.update_weights(model, version=version)
+        # A script may edit the base, and a level 2 sleep drops it.
+        elif ((checksums := _checksums(model)), engine.fingerprint) != self._base:
+            engine.update_weights(base_of(model), version=version)
+            engine.adapter_version, self._base = version, (checksums, engine.fingerprint)
+
+    def _push_adapter(self, engine: "_LoraEngine", model: Any, version: str) -> bool:
+        if (reason := _model_obstacle(model)) is None:
+            try:
+                engine.load_adapter(ADAPTER, model)
+            except ValueError as error:
+                reason = str(error)
+            else:
+                engine.adapter_version = version
+                return True
+        self._say_why(reason)
+        return False
+
+
+class _LoraEngine(Engine):
+    """To those who use `Rollout.engine`, it is the policy, as if the adapter were merged."""
+
+    adapter_version: str | None = None
+    """The step that made the adapter. None while the weights alone are the policy."""
+
+    @property
+    def weight_version(self) -> str:
+        return self.adapter_version or super().weight_version
+
+    def update_weights(self, weights: Any, *, version: str | None = None) -> None:
+        super().update_weights(weights, version=version)
+        # They may have the adapter merged, and it must not count twice.
+        self.adapter_version = None
+
+    def _adapter_for(self, named: str | None) -> str | None:
+        return ADAPTER if named is None and self.adapter_version else named
+
+
+def _engine_obstacle(settings: dict[str, Any]) -> str | None:
+    if not settings.get("enable_lora", True):
+        return "enable_lora is off"
+    # If adapters were asked for, the engine's own refusal is the answer.
+    if not (settings["device"].startswith("cpu") or settings.get("enable_lora")):
+        return "an engine on a GPU takes no adapters"
+    return None
+
+
+def _model_obstacle(model: Any) -> str | None:
+    try:
+        _live_adapter.check(model)
+    except ValueError as error:
+        return str(error)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and ".lora_" not in name:
+            return f"the base is trained too, in {name}"
+    return None
+
+
+def _checksums(model: Any) -> dict[str, int]:
+    """Of the base. Version counters would miss writes through `.data` and ZeRO's flat buffers."""
+    return {
+        name: zlib.crc32(weight.cpu().reshape(-1).view(torch.uint8).numpy())
+        for name, weight in iter_weights(base_of(model))
+    }

@@ -2,15 +2,20 @@
 
 import os
 import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import wait_for
+from harness import PATIENCE, wait_for
+from lora_models import adapted, train
+from peft import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from tiny_models import HYBRID, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollick import Engine, EngineError
+from rollick import Engine, EngineError, base_of
 
 # Ray reads these on import. The first keeps it on loopback; else it finds its address by a route
 # to 8.8.8.8.
@@ -49,19 +54,39 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def shared_pool(cluster, folder):
-    with EnginePool(folder, 2, max_retries=1, **SETTINGS) as pool:
+    with EnginePool(folder, 2, max_retries=1, enable_lora=True, **SETTINGS) as pool:
         yield pool
 
 
 @pytest.fixture
 def pool(shared_pool, folder):
+    shared_pool.wake_up(), shared_pool.resume()
+    for name in shared_pool.adapters:
+        shared_pool.unload_adapter(name)
     shared_pool.update_weights(load_file(folder / "model.safetensors"), version="default")
     wait_until_whole(shared_pool)
     return shared_pool
 
 
+@pytest.fixture
+def engine(folder):
+    with Engine(folder, threads=1, enable_lora=True) as engine:
+        yield engine
+
+
+@pytest.fixture
+def lora(folder):
+    return adapted(AutoModelForCausalLM.from_pretrained(folder))
+
+
 def wait_until_whole(pool):
     wait_for(lambda: len(pool.stats) == len(pool.actors))
+
+
+def kill(actor):
+    """`ray.kill` returns before the actor is dead."""
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(actor.__ray_call__.remote(lambda _: os.kill(os.getpid(), 9)))
 
 
 def fatal(token_ids, marker=None):
@@ -81,10 +106,10 @@ def with_fatal(place, marker=None):
     return [*PROMPTS[:place], fatal(PROMPTS[place], marker), *PROMPTS[place + 1 :]]
 
 
-def assert_every_actor_equals(pool, engine):
+def assert_every_actor_equals(pool, engine, **options):
     wait_until_whole(pool)
-    before = pool.stats
-    assert pool.generate(PROMPTS, **PARAMS) == engine.generate(PROMPTS, **PARAMS)
+    before, params = pool.stats, PARAMS | options
+    assert pool.generate(PROMPTS, **params) == engine.generate(PROMPTS, **params)
     assert all(
         a.generated_tokens > b.generated_tokens for a, b in zip(pool.stats, before, strict=True)
     )
@@ -214,6 +239,206 @@ def test_a_prompt_that_kills_every_actor_ends_in_an_error(pool, engine):
     with pytest.raises(EngineError, match=r"prompts \[.*15\] lost their actor in each of 2 tries"):
         pool.generate(with_fatal(15), **PARAMS)
     assert_every_actor_equals(pool, engine)
+
+
+def test_adapters_from_each_source_outlast_a_loss(pool, engine, lora, tmp_path):
+    lora.save_pretrained(tmp_path / "saved")
+    sources = [
+        ("folder", tmp_path / "saved"),
+        ("tensors", get_peft_model_state_dict(train(lora)), lora.active_peft_config),
+        ("live", lora),
+        ("gone", lora),
+    ]
+    for source in sources:
+        assert pool.load_adapter(*source) == engine.load_adapter(*source)
+    shutil.rmtree(tmp_path / "saved")
+    kill(pool.actors[0])
+    train(lora).get_output_embeddings().weight.data.mul_(1.25)
+    for one in pool, engine:
+        one.load_adapter("live", lora), one.unload_adapter("gone")
+        one.update_weights(base_of(lora))
+    assert pool.adapters == engine.adapters and len(set(pool.adapters.values())) == 3
+    for adapter in None, *pool.adapters:
+        assert_every_actor_equals(pool, engine, adapter=adapter)
+    assert pool.score(PROMPTS, adapter="live") == engine.score(PROMPTS, adapter="live")
+    assert pool.score(PROMPTS, adapter="live") != pool.score(PROMPTS)
+    with pytest.raises(ValueError, match='no adapter is called "gone"'):
+        pool.generate(PROMPTS, adapter="gone")
+
+
+def test_a_bad_adapter_changes_no_actor(pool, engine, lora, tmp_path):
+    actors = pool.actors
+    pool.load_adapter("policy", lora), engine.load_adapter("policy", lora)
+    train(lora).save_pretrained(tmp_path)
+    os.truncate(tmp_path / "adapter_model.safetensors", 100)
+    with pytest.raises(ValueError, match=f"{tmp_path}/adapter_model.safetensors"):
+        pool.load_adapter("policy", tmp_path)
+    with pytest.raises(ValueError, match="no such folder"):
+        pool.load_adapter("policy", tmp_path / "absent")
+    with pytest.raises(ValueError, match='no adapter is called "other"'):
+        pool.unload_adapter("other")
+    assert pool.actors == actors and pool.adapters == engine.adapters
+    assert_every_actor_equals(pool, engine, adapter="policy")
+
+
+def engine_states(pool):
+    """Whether each actor's own engine is paused, and whether it sleeps."""
+
+    def read(actor):
+        return actor._engine.is_paused, actor._engine.is_sleeping
+
+    return ray.get([actor.__ray_call__.remote(read) for actor in pool.actors])
+
+
+def test_replacements_join_a_pause_and_a_sleep(pool, engine, lora, folder):
+    weights = {name: 1.25 * one for name, one in load_file(folder / "model.safetensors").items()}
+    for one in pool, engine:
+        one.load_adapter("policy", lora), one.pause()
+    with pytest.raises(EngineError, match="paused"):
+        pool.generate(PROMPTS)
+    kill(pool.actors[0])
+    pool.sleep(level=2), engine.sleep(level=2)
+    # The new actor sleeps without waiting for another call to the pool.
+    assert [asleep for _, asleep in engine_states(pool)] == [True, True]
+    wait_until_whole(pool)
+    assert engine_states(pool) == [(True, True)] * 2 and pool.is_paused and pool.is_sleeping
+    with pytest.raises(EngineError, match="asleep"):
+        pool.generate(PROMPTS)
+
+    norm = {NORM: weights.pop(NORM)}
+    for one in pool, engine:
+        one.update_weights(weights)
+    kill(pool.actors[0])
+    for one in pool, engine:
+        one.wake_up(), one.resume()
+    wait_until_whole(pool)
+    assert engine_states(pool) == [(False, False)] * 2 and pool.fingerprint == ""
+    with pytest.raises(EngineError, match="dropped the weights"):
+        pool.generate(PROMPTS)
+    for one in pool, engine:
+        one.update_weights(norm, version="whole")
+    assert_every_actor_equals(pool, engine, adapter="policy")
+
+
+def test_a_bad_mode_or_level_changes_nothing(pool):
+    with pytest.raises(ValueError, match="mode must be"):
+        pool.pause("later")
+    with pytest.raises(ValueError, match="level must be"):
+        pool.sleep(3)
+    assert engine_states(pool) == [(False, False)] * 2
+
+
+@pytest.fixture
+def interrupt(tmp_path):
+    """Runs `control` during a call of `generate`, and returns that call's future.
+
+    Each actor is held in its first share until `control` waits, so no actor has the last prompt.
+    """
+    reached, released = tmp_path / "reached", tmp_path / "released"
+
+    class Held(list):
+        def __getitem__(self, index):
+            import time
+
+            reached.touch()
+            while not released.exists():
+                time.sleep(0.01)
+            return list.__getitem__(self, index)
+
+    def interrupt(pool, control, **params):
+        call = threads.submit(pool.generate, [Held(prompt) for prompt in PROMPTS], **params)
+        wait_for(reached.exists)
+        controlling = threads.submit(control)
+        wait_for(lambda: pool._turns._wanted or controlling.done())
+        released.touch()
+        controlling.result(PATIENCE)
+        return call
+
+    threads = ThreadPoolExecutor()
+    yield interrupt
+    threads.shutdown(wait=False)
+
+
+# So that the first prompts are likely to be under way. No assertion depends on it.
+LONG = PARAMS | {"max_tokens": 200, "ignore_eos": True}
+
+
+def samples(outputs):
+    return [sample for output in outputs for sample in output.completions]
+
+
+@pytest.mark.parametrize("method", ["pause", "sleep"])
+def test_an_abort_ends_a_call_with_its_tokens_so_far(pool, engine, interrupt, method):
+    outputs = interrupt(pool, lambda: getattr(pool, method)(mode="abort"), **LONG).result(PATIENCE)
+    expected = engine.generate(PROMPTS, **LONG)
+    assert [output.prompt_token_ids for output in outputs] == PROMPTS
+    assert outputs[-1].completions[0].finish_reason == "abort"
+    for cut, whole in zip(samples(outputs), samples(expected), strict=True):
+        assert cut.token_ids == whole.token_ids[: len(cut.token_ids)]
+        assert (cut.finish_reason == "abort") == (cut != whole)
+    pool.resume(), pool.wake_up()
+    assert_every_actor_equals(pool, engine)
+
+
+def test_a_waiting_pause_lets_a_whole_call_finish(pool, engine, interrupt):
+    call = interrupt(pool, lambda: pool.pause("wait"), **PARAMS)
+    assert call.result(PATIENCE) == engine.generate(PROMPTS, **PARAMS) and pool.is_paused
+
+
+def test_a_kept_call_outlasts_a_sleep_and_a_loss(pool, engine, interrupt, lora, folder):
+    pool.load_adapter("policy", lora), engine.load_adapter("policy", lora)
+    call = interrupt(pool, lambda: pool.pause("keep"), adapter="policy", **LONG)
+    with pytest.raises(EngineError, match="kept call is using adapter 'policy'"):
+        pool.load_adapter("policy", lora)
+    with pytest.raises(EngineError, match="cannot be waited for"):
+        pool.pause("wait")
+    kill(pool.actors[0])
+    pool.sleep(level=2)
+    with pytest.raises(EngineError, match="asleep"):
+        pool.generate(PROMPTS)
+    pool.wake_up(), pool.resume()
+    assert not call.done()
+    pool.update_weights(load_file(folder / "model.safetensors"), version="default")
+    assert call.result(PATIENCE) == engine.generate(PROMPTS, adapter="policy", **LONG)
+
+
+def test_a_kept_call_goes_on_with_new_weights(pool, interrupt):
+    call = interrupt(pool, lambda: pool.pause("keep"), **LONG)
+    pool.update_weights({NORM: torch.ones(96)}, version="new")
+    pool.resume()
+    outputs = call.result(PATIENCE)
+    assert {len(sample.token_ids) for sample in samples(outputs)} == {LONG["max_tokens"]}
+    assert outputs[-1].completions[0].weight_versions[-1].version == "new"
+
+
+def test_a_kept_call_can_be_aborted_during_a_sleep(pool, interrupt):
+    call = interrupt(pool, lambda: pool.pause("keep"), **LONG)
+    pool.sleep(), pool.resume(), pool.sleep(mode="abort")
+    outputs = call.result(PATIENCE)
+    assert len(outputs) == len(PROMPTS) and outputs[-1].completions[0].finish_reason == "abort"
+    assert engine_states(pool) == [(False, True)] * 2
+
+
+def test_ctrl_c_ends_a_kept_call_and_the_pool_goes_on(pool, engine):
+    def press():
+        wait_for(lambda: pool._turns.call)
+        # This gets its turn once the call has given way.
+        pool.pause("keep")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    pool.pause("keep")
+    with ThreadPoolExecutor() as threads, pytest.raises(KeyboardInterrupt):
+        threads.submit(press)
+        pool.generate(PROMPTS)
+    pool.resume()
+    assert_every_actor_equals(pool, engine)
+
+
+def test_closing_ends_a_kept_call(folder, interrupt):
+    with EnginePool(folder, 1, **SETTINGS) as pool:
+        call = interrupt(pool, lambda: pool.sleep(mode="keep"), **LONG)
+    with pytest.raises(EngineError, match="closed"):
+        call.result(PATIENCE)
 
 
 def test_a_live_tied_bf16_model_needs_no_files(folder, tmp_path):

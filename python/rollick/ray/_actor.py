@@ -1,24 +1,27 @@
 """The process around one engine.
 
 A method returns a `Refusal` when the input is at fault. If it raises, the actor is replaced.
+Pauses and sleeps always keep requests here, as the pool has seen to the other modes by then.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import re
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .. import _log
-from .._engine import Engine
+from .._engine import Engine, PauseMode
 from .._native import EngineError
 from .._outputs import EngineInfo, RequestOutput, Stats
 from .._params import SamplingParams
 from .._tensors import import_tensors
-from . import _weights
+from . import _adapters, _weights
+from ._adapters import StoredAdapter
 from ._weights import Refs
 
 # How long an exchange gathers results, and so how long the engine can go without new work.
@@ -38,10 +41,23 @@ class Source:
 
 
 @dataclass(frozen=True)
+class State:
+    """All that has been done to a pool since it started."""
+
+    dropped: bool = False
+    """A level 2 sleep dropped the source's weights, so the updates are all that there is."""
+    updates: list[Refs] = field(default_factory=list)
+    adapters: dict[str, StoredAdapter] = field(default_factory=dict)
+    pause: PauseMode | None = None
+    sleep: PauseMode | None = None
+
+
+@dataclass(frozen=True)
 class Status:
     info: EngineInfo
     fingerprint: str
     weight_version: str
+    adapters: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -86,34 +102,54 @@ class EngineActor:
         self._name = source.model
         return self._status()
 
-    def update(self, updates: list[Refs], version: str | None, complete: bool) -> Status | Refusal:
-        for refs in updates:
-            tensors = _weights.load(refs)
-            try:
-                with _log.flushing():
-                    self._engine._native.update_weights(import_tensors(tensors), version, complete)
-            except (TypeError, ValueError) as error:
-                return Refusal(error)
+    def restore(self, state: State, version: str) -> Status:
+        """Catches up from any earlier state. No request is in progress."""
+        engine = self._engine
+        if state.dropped:
+            engine.sleep(2, "keep")
+        for refs in state.updates:
+            # The label is empty if it is the fingerprint of weights that are not yet whole.
+            self._update(refs, version or None, False)
+        for name in engine.adapters:
+            engine.unload_adapter(name)
+        for name, adapter in state.adapters.items():
+            _adapters.load(engine, name, adapter)
+        if state.sleep:
+            engine.sleep(1, "keep")
+        else:
+            engine.wake_up()
+        self._set_paused(state.pause is not None)
         return self._status()
 
-    def exchange(self, jobs: list[Job], options: dict[str, Any]) -> Progress | Refusal:
-        """Starts `jobs`, and returns the groups that finish soon, of these or earlier ones."""
-        if jobs:
-            self._open |= {job.index: job.params.n for job in jobs}
-            self._recent.append((_steps(self._engine.stats), sum(job.params.n for job in jobs)))
-            running = _run(self._engine, jobs, options, self._finish)
-            self._tasks.add(self._loop.create_task(running))
-        waiting = asyncio.wait(self._tasks, timeout=_EXCHANGE_S, return_when="FIRST_EXCEPTION")
-        done, self._tasks = self._loop.run_until_complete(waiting)
-        for error in [task.exception() for task in done]:
-            if isinstance(error, _BAD_INPUT):
-                # This raises if it was the engine that failed, and not the request.
-                self._engine.reset_prefix_cache()
-                return Refusal(error)
-            if error:
-                raise error
-        finished, self._finished = self._finished, []
-        return Progress(finished, self._load())
+    def update(self, refs: Refs, version: str | None, complete: bool) -> Status | Refusal:
+        return self._attempt(self._update, refs, version, complete)
+
+    def load_adapter(self, name: str, adapter: StoredAdapter) -> Status | Refusal:
+        return self._attempt(_adapters.load, self._engine, name, adapter)
+
+    def unload_adapter(self, name: str) -> Status | Refusal:
+        return self._attempt(self._engine.unload_adapter, name)
+
+    def pause(self, clear_cache: bool) -> Status | Refusal:
+        return self._attempt(self._engine.pause, "keep", clear_cache)
+
+    def resume(self) -> Status | Refusal:
+        return self._attempt(self._engine.resume)
+
+    def sleep(self, level: Literal[1, 2]) -> Status | Refusal:
+        return self._attempt(self._engine.sleep, level, "keep")
+
+    def wake_up(self) -> Status | Refusal:
+        return self._attempt(self._engine.wake_up)
+
+    def exchange(self, jobs: list[Job], options: dict[str, Any], cut: bool) -> Progress | Refusal:
+        """Starts `jobs`, and returns the groups that finish soon, of these or earlier ones.
+
+        With `cut`, all of them end as aborted, with their tokens so far.
+        """
+        with self._cutting() if cut else contextlib.nullcontext():
+            self._submit(jobs, options)
+        return self._collect()
 
     def abort(self) -> Status:
         for task in self._tasks:
@@ -125,6 +161,59 @@ class EngineActor:
 
     def stats(self) -> Stats:
         return self._engine.stats
+
+    def _submit(self, jobs: list[Job], options: dict[str, Any]) -> None:
+        if jobs:
+            self._open |= {job.index: job.params.n for job in jobs}
+            self._recent.append((_steps(self._engine.stats), sum(job.params.n for job in jobs)))
+            running = _run(self._engine, jobs, options, self._finish)
+            self._tasks.add(self._loop.create_task(running))
+
+    @contextlib.contextmanager
+    def _cutting(self) -> Iterator[None]:
+        was_paused = self._engine.is_paused
+        self._set_paused(True)
+        yield
+        # A task submits its requests when it first runs.
+        self._loop.run_until_complete(asyncio.sleep(0))
+        self._engine.pause("abort", clear_cache=False)
+        self._set_paused(was_paused)
+
+    def _set_paused(self, paused: bool) -> None:
+        if paused:
+            self._engine.pause("keep", clear_cache=False)
+        else:
+            self._engine.resume()
+
+    def _collect(self) -> Progress | Refusal:
+        waiting = asyncio.wait(self._tasks, timeout=_EXCHANGE_S, return_when="FIRST_EXCEPTION")
+        done, self._tasks = self._loop.run_until_complete(waiting)
+        for error in [task.exception() for task in done]:
+            if isinstance(error, _BAD_INPUT):
+                return self._refusal(error)
+            if error:
+                raise error
+        finished, self._finished = self._finished, []
+        return Progress(finished, self._load())
+
+    def _update(self, refs: Refs, version: str | None, complete: bool) -> None:
+        tensors = _weights.load(refs)
+        with _log.flushing():
+            self._engine._native.update_weights(import_tensors(tensors), version, complete)
+
+    def _attempt(self, change: Callable[..., None], *args: Any) -> Status | Refusal:
+        try:
+            change(*args)
+        except (TypeError, ValueError) as error:
+            return Refusal(error)
+        except EngineError as error:
+            return self._refusal(error)
+        return self._status()
+
+    def _refusal(self, error: Exception) -> Refusal:
+        # This raises if it was the engine that failed, and not the call.
+        self._engine.reset_prefix_cache()
+        return Refusal(error)
 
     def _finish(self, output: RequestOutput) -> None:
         del self._open[output.index]
@@ -139,8 +228,9 @@ class EngineActor:
         return min(stats.running + stats.waiting + unseen, sum(self._open.values()))
 
     def _status(self) -> Status:
-        info = dataclasses.replace(self._engine.info, model=self._name)
-        return Status(info, self._engine.fingerprint, self._engine.weight_version)
+        engine = self._engine
+        info = dataclasses.replace(engine.info, model=self._name)
+        return Status(info, engine.fingerprint, engine.weight_version, engine.adapters)
 
 
 # Not a method: Ray runs the calls of a class with any async one concurrently.

@@ -1,6 +1,7 @@
 """Hands out one call's prompts as the actors make room."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,19 +31,24 @@ class Dispatch:
         self._losses = Counter[int]()
         self._outputs: list[RequestOutput] = []
 
-    def run(self) -> list[RequestOutput]:
+    def run(self, give_way: Callable[[], bool]) -> list[RequestOutput]:
+        """`give_way` lets others use the fleet between exchanges, and says whether to abort."""
+        cut = False
         try:
             while self._queue or self._shares:
-                self._send()
+                cut = cut or give_way()
+                for member in [one for one in self._shares if one not in self._fleet.members]:
+                    self._requeue(self._shares.pop(member).jobs, self._fleet.last_loss)
+                self._send(cut)
                 done = self._fleet.wait([share.call for share in self._shares.values()])
                 for member in [one for one, share in self._shares.items() if share.call in done]:
                     self._receive(member, outcome(self._shares[member].call))
         finally:
-            for member in self._shares:
+            for member in self._shares.keys() & self._fleet.members:
                 member.preparing = member.actor.abort.remote()
         return sorted(self._outputs, key=lambda output: output.index)
 
-    def _send(self) -> None:
+    def _send(self, cut: bool) -> None:
         shares = {member: self._shares.get(member, _Share()) for member in self._fleet.ready()}
         new: dict[Member, list[Job]] = {m: [] for m, share in shares.items() if share.call is None}
         while self._queue and new:
@@ -56,7 +62,7 @@ class Dispatch:
         for member, jobs in new.items():
             if shares[member].jobs:
                 self._shares[member] = shares[member]
-                shares[member].call = member.actor.exchange.remote(jobs, self._options)
+                shares[member].call = member.actor.exchange.remote(jobs, self._options, cut)
 
     def _receive(self, member: Member, result: Progress | Refusal | Loss) -> None:
         share = self._shares[member]
@@ -74,7 +80,7 @@ class Dispatch:
         if not share.jobs:
             del self._shares[member]
 
-    def _requeue(self, jobs: dict[int, Job], cause: BaseException) -> None:
+    def _requeue(self, jobs: dict[int, Job], cause: BaseException | None) -> None:
         self._losses.update(jobs.keys())
         if spent := sorted(i for i in jobs if self._losses[i] > self._fleet.max_retries):
             tries = self._fleet.max_retries + 1

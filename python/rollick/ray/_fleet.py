@@ -1,17 +1,19 @@
-"""Keeps a set of actors alive and on the same weights."""
+"""Keeps a set of actors alive and in the same state."""
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import ray
 from ray.exceptions import RayError
 
+from .._engine import PauseMode
 from .._log import logger
 from .._native import EngineError
 from . import _weights
-from ._actor import EngineActor, Refusal, Source, Status
+from ._actor import EngineActor, Refusal, Source, State, Status
+from ._adapters import StoredAdapter
 from ._weights import Refs
 
 
@@ -22,7 +24,7 @@ class Member:
     """A call that gives a `Status`, and must end before the actor takes work. Or None."""
     failed_starts: int = 0
     revision: int = 0
-    """How many updates it will have had once `preparing` ends."""
+    """How many changes it will have had once `preparing` ends."""
     capacity: int = 0
 
 
@@ -48,9 +50,9 @@ class Fleet:
         self._source = source
         self._actor_class: Any = ray.remote(EngineActor).options(**options)
         self._timeout = timeout
-        self._history: list[Refs] = []
+        self.state = State()
         self._revision = 0
-        self._last_loss: BaseException | None = None
+        self.last_loss: BaseException | None = None
         try:
             for _ in range(size):
                 self._add()
@@ -60,7 +62,7 @@ class Fleet:
             raise
 
     def close(self) -> None:
-        members, self.members, self._history = self.members, [], []
+        members, self.members, self.state = self.members, [], State()
         for member in members:
             ray.kill(member.actor)
 
@@ -74,7 +76,7 @@ class Fleet:
             if ready := [member for member in self.members if member.preparing is None]:
                 return ready
             if not self.members:
-                raise EngineError(f"no actor is left: {self._last_loss}") from self._last_loss
+                raise EngineError(f"no actor is left: {self.last_loss}") from self.last_loss
             if not self.wait([], max(deadline - time.monotonic(), 0)):
                 raise EngineError(f"no actor was ready within start_timeout ({self._timeout} s)")
 
@@ -86,7 +88,7 @@ class Fleet:
 
     def replace(self, member: Member, cause: BaseException) -> None:
         self.members.remove(member)
-        self._last_loss = cause
+        self.last_loss = cause
         ray.kill(member.actor)
         failed_starts = member.failed_starts + (member.preparing is not None)
         if failed_starts > self.max_retries:
@@ -96,11 +98,39 @@ class Fleet:
             self._add(failed_starts)
 
     def update(self, refs: Refs, version: str | None, complete: bool) -> None:
+        state = replace(self.state, updates=_weights.with_update(self.state.updates, refs))
+        self._change(state, "update", refs, version, complete)
+
+    def load_adapter(self, name: str, adapter: StoredAdapter) -> None:
+        state = replace(self.state, adapters=self.state.adapters | {name: adapter})
+        self._change(state, "load_adapter", name, adapter)
+
+    def unload_adapter(self, name: str) -> None:
+        rest = {other: adapter for other, adapter in self.state.adapters.items() if other != name}
+        self._change(replace(self.state, adapters=rest), "unload_adapter", name)
+
+    def pause(self, mode: PauseMode, clear_cache: bool) -> None:
+        self._change(replace(self.state, pause=mode), "pause", clear_cache)
+
+    def resume(self) -> None:
+        self._change(replace(self.state, pause=None), "resume")
+
+    def sleep(self, level: Literal[1, 2], mode: PauseMode) -> None:
+        state = replace(self.state, dropped=True, updates=[]) if level == 2 else self.state
+        self._change(replace(state, sleep=mode), "sleep", level)
+        for member in self.members:
+            if member.preparing is not None:
+                self._sleep_when_prepared(member)
+
+    def wake_up(self) -> None:
+        self._change(replace(self.state, sleep=None), "wake_up")
+
+    def _change(self, state: State, method: str, *args: Any) -> None:
         """Takes effect if any actor accepts it. Those that do not are then replaced."""
         for _ in range(self.max_retries + 1):
             members = self.ready()
             try:
-                calls = [one.actor.update.remote([refs], version, complete) for one in members]
+                calls = [getattr(one.actor, method).remote(*args) for one in members]
                 results = [outcome(call) for call in calls]
             except BaseException as error:
                 # After Ctrl-C, no one knows which of them have it.
@@ -109,8 +139,10 @@ class Fleet:
                 raise
             accepted = next((one for one in results if isinstance(one, Status)), None)
             if accepted:
-                self._history = _weights.with_update(self._history, refs)
-                self.status, self._revision = accepted, self._revision + 1
+                if method != "update":
+                    # A replacement that had no weights to catch up with has its first label.
+                    accepted = replace(accepted, weight_version=self.status.weight_version)
+                self.state, self.status, self._revision = state, accepted, self._revision + 1
             for member, result in zip(members, results, strict=True):
                 if accepted or isinstance(result, Loss):
                     member.revision = self._revision
@@ -120,12 +152,18 @@ class Fleet:
             if refusal := next((one for one in results if isinstance(one, Refusal)), None):
                 raise refusal.error
         raise EngineError(
-            f"every actor was lost in {self.max_retries + 1} tries of the update"
-        ) from self._last_loss
+            f"every actor was lost in {self.max_retries + 1} tries of {method}"
+        ) from self.last_loss
 
     def _add(self, failed_starts: int = 0) -> None:
         actor = self._actor_class.remote()
         self.members.append(Member(actor, actor.start.remote(self._source), failed_starts))
+        if self.state.sleep:
+            self._sleep_when_prepared(self.members[-1])
+
+    def _sleep_when_prepared(self, member: Member) -> None:
+        """It catches up only at the pool's next call, and must not hold its memory until then."""
+        member.actor.sleep.remote(1)
 
     def _first_status(self) -> Status:
         calls = [member.preparing for member in self.members]
@@ -152,10 +190,12 @@ class Fleet:
             self.replace(member, result.cause if isinstance(result, Loss) else result.error)
         elif member.revision != self._revision:
             member.revision, version = self._revision, self.status.weight_version
-            member.preparing = member.actor.update.remote(self._history, version, False)
+            member.preparing = member.actor.restore.remote(self.state, version)
         elif result.fingerprint != self.status.fingerprint:
             changed = f"its weights are not the pool's; has {self._source.model} changed?"
             self.replace(member, EngineError(changed))
+        elif result.adapters != self.status.adapters:
+            self.replace(member, EngineError("its adapters are not the pool's"))
         else:
             member.preparing, member.failed_starts = None, 0
             member.capacity = result.info.max_num_seqs

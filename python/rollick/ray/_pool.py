@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import tempfile
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import ray
 
 from .. import _live_model
-from .._engine import score_of
+from .._engine import PauseMode, score_of
 from .._native import EngineError, random_seed
 from .._outputs import EngineInfo, RequestOutput, Score, Stats
 from .._params import SamplingParams, params_as_json
 from .._prompts import Prompt, TokenIds
 from .._tensors import NamedTensors
-from . import _weights
+from . import _adapters, _weights
 from ._actor import Job, Source
 from ._dispatch import Dispatch
 from ._fleet import Fleet, outcome
+from ._turns import Turns
 
 # The pool restarts actors itself, and counts on each taking its calls in order.
 _OWN_OPTIONS = {
@@ -41,7 +40,7 @@ class EnginePool:
     """`num_actors` engines that give the results of one. Calls from several threads take turns.
 
     `model`, `weights` and `settings` are as for `rollick.Engine`; a folder must be on every node.
-    `actor_options` go to Ray. A prompt, an update or a restart is tried again `max_retries` times,
+    `actor_options` go to Ray. A prompt, a change or a restart is tried again `max_retries` times,
     and no wait for an actor to start lasts over `start_timeout` seconds.
     """
 
@@ -81,8 +80,7 @@ class EnginePool:
         source = Source(
             name, _files, None if weights is None else _weights.store(weights), settings
         )
-        self._lock = threading.Lock()
-        self._fleet: Fleet | None = Fleet(source, num_actors, options, max_retries, start_timeout)
+        self._turns = Turns(Fleet(source, num_actors, options, max_retries, start_timeout))
 
     @classmethod
     def from_transformers(
@@ -96,11 +94,10 @@ class EnginePool:
         return cls(_live_model.name_of(model), num_actors, weights=model, _files=files, **settings)
 
     def close(self) -> None:
-        """Ends the actors, after any call that another thread has begun."""
-        with self._lock:
-            fleet, self._fleet = self._fleet, None
-            if fleet and ray.is_initialized():
-                fleet.close()
+        """Ends the actors, after any call that another thread has begun. A kept one raises."""
+        fleet = self._turns.close()
+        if fleet and ray.is_initialized():
+            fleet.close()
 
     def __enter__(self) -> EnginePool:
         return self
@@ -125,6 +122,19 @@ class EnginePool:
         return self._open().status.fingerprint
 
     @property
+    def is_paused(self) -> bool:
+        return self._open().state.pause is not None
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._open().state.sleep is not None
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The digest of each loaded adapter, by its name."""
+        return dict(self._open().status.adapters)
+
+    @property
     def actors(self) -> list[Any]:
         """Ray's handles, those of replacements that are still starting included."""
         return [member.actor for member in self._open().members]
@@ -132,7 +142,7 @@ class EnginePool:
     @property
     def stats(self) -> list[Stats]:
         """Those of each actor that is serving."""
-        with self._turn() as fleet:
+        with self._turns.control() as fleet:
             results = map(outcome, [member.actor.stats.remote() for member in fleet.ready()])
             return [result for result in results if isinstance(result, Stats)]
 
@@ -143,6 +153,7 @@ class EnginePool:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
+        adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **overrides: Any,
@@ -157,31 +168,70 @@ class EnginePool:
         options = {
             "priority": priority,
             "cache_salt": cache_salt,
+            "adapter": adapter,
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        with self._turn() as fleet:
-            return Dispatch(fleet, jobs, options).run()
+        with self._turns.sampling(adapter) as fleet:
+            return Dispatch(fleet, jobs, options).run(self._turns.give_way)
 
-    def score(self, token_id_lists: Iterable[TokenIds], top_k: int = 0) -> list[Score]:
+    def score(
+        self, token_id_lists: Iterable[TokenIds], top_k: int = 0, *, adapter: str | None = None
+    ) -> list[Score]:
         """As `Engine.score`."""
-        outputs = self.generate(token_id_lists, max_tokens=0, prompt_logprobs=top_k)
+        outputs = self.generate(
+            token_id_lists, max_tokens=0, prompt_logprobs=top_k, adapter=adapter
+        )
         return [score_of(output) for output in outputs]
 
     def update_weights(self, weights: NamedTensors | Any, *, version: str | None = None) -> None:
         """As `Engine.update_weights`, on every actor or on none. Replacements get it too."""
-        with self._turn() as fleet:
+        with self._turns.control() as fleet:
             fleet.update(_weights.store(weights), version, _live_model.is_model(weights))
 
-    def _open(self) -> Fleet:
-        if self._fleet is None:
-            raise EngineError("the pool is closed")
-        return self._fleet
+    def load_adapter(
+        self, name: str, source: str | os.PathLike[str] | NamedTensors | Any, config: Any = None
+    ) -> str:
+        """As `Engine.load_adapter`, on every actor or on none. Only the caller needs the folder."""
+        with self._turns.control() as fleet:
+            self._refuse_if_kept(name)
+            fleet.load_adapter(name, _adapters.store(source, config))
+            return fleet.status.adapters[name]
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[Fleet]:
-        with self._lock:
-            yield self._open()
+    def unload_adapter(self, name: str) -> None:
+        with self._turns.control() as fleet:
+            self._refuse_if_kept(name)
+            fleet.unload_adapter(name)
+
+    def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """As `Engine.pause`. `mode` says what happens to a call that another thread has begun."""
+        with self._turns.control(mode) as fleet:
+            if mode == "wait" and self._turns.call is not None:
+                raise EngineError("a kept call cannot be waited for; let it go on, or abort it")
+            fleet.pause(mode, clear_cache)
+
+    def resume(self) -> None:
+        with self._turns.control() as fleet:
+            fleet.resume()
+
+    def sleep(self, level: Literal[1, 2] = 1, mode: PauseMode = "wait") -> None:
+        """As `Engine.sleep`. Level 2 also lets go of the updates in the object store."""
+        if level not in (1, 2):
+            raise ValueError(f"level must be 1 or 2, got {level!r}")
+        with self._turns.control(mode) as fleet:
+            fleet.sleep(level, mode)
+
+    def wake_up(self) -> None:
+        with self._turns.control() as fleet:
+            fleet.wake_up()
+
+    def _open(self) -> Fleet:
+        return self._turns.fleet
+
+    def _refuse_if_kept(self, adapter: str) -> None:
+        """The call's prompts that no actor has yet would find another adapter, or none."""
+        if (call := self._turns.call) is not None and call.adapter == adapter:
+            raise EngineError(f"a kept call is using adapter {adapter!r}; use another name")
 
 
 def _seeded(params_json: str) -> SamplingParams:

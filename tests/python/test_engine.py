@@ -115,7 +115,7 @@ def test_scores_match_sampling_and_transformers(engine, folder):
         ([[1]], {"cache_salt": ""}, ValueError, "cache_salt"),
         ([[1]], {"max_new_tokens": 1}, TypeError, "max_new_tokens"),
         ([[1]], {"params": {"n": 1}}, TypeError, "not dict"),
-        (["a" * 2**24], {}, ValueError, "far past the context"),
+        (["a" * 2**24], {}, ValueError, "far past the maximum context length"),
         ([[1]], {"params": [PARAMS] * 2}, ValueError, "2 params for 1 prompts"),
     ],
 )

@@ -78,8 +78,14 @@ impl Engine {
         if !(1..=MAX_NAME_CHARS).contains(&name.chars().count()) {
             return Err(AdapterError::Name);
         }
-        let lora =
-            Lora::new(&self.schema, &files.config, files.tensors, adapters.limits.max_lora_rank)?;
+        let base = self.board.lock().digests.clone();
+        let lora = Lora::new(
+            &self.schema,
+            &base,
+            &files.config,
+            files.tensors,
+            adapters.limits.max_lora_rank,
+        )?;
         let adapter =
             Adapter::new(lora.digest(), adapters.engine, (adapters.pack)(&lora.low_ranks()));
         let mut named = adapters.named();

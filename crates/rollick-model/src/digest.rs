@@ -40,7 +40,7 @@ pub(crate) fn all(tensors: &BTreeMap<String, NamedTensor>) -> Digests {
     })
 }
 
-fn digest(tensor: &NamedTensor) -> Digest {
+pub(crate) fn digest(tensor: &NamedTensor) -> Digest {
     let (mut hasher, mut finite) = (XxHash3_128::new(), true);
     for chunk in tensor.bytes().chunks(CHUNK_BYTES) {
         hasher.write(chunk);

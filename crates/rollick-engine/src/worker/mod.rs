@@ -41,6 +41,7 @@ pub(crate) enum Command {
 pub(crate) struct Board {
     pub stats: Stats,
     pub status: Status,
+    pub digests: Arc<Digests>,
     /// Why a new request would be refused.
     pub refusal: Option<EngineError>,
 }
@@ -61,7 +62,7 @@ pub(crate) struct Worker {
     scheduler: Scheduler,
     schema: Arc<Schema>,
     /// Of the tensors that the executor has.
-    digests: Digests,
+    digests: Arc<Digests>,
     /// Their fingerprint, or the name of a tensor that a sleep dropped.
     fingerprint: Result<String, String>,
     state: State,
@@ -82,7 +83,7 @@ impl Worker {
             results: Results::new(holds, setup.weight_version.into(), routing),
             executor: setup.executor,
             schema: setup.schema,
-            digests: setup.digests,
+            digests: Arc::new(setup.digests),
             fingerprint: Ok(String::new()),
             state: State::default(),
             operations: Operations::default(),

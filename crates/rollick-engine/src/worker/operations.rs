@@ -160,7 +160,7 @@ impl Worker {
     fn update(&mut self, weights: &Weights, version: Option<String>) -> Result<(), ExecutorError> {
         self.results.holds.revoke_all(&mut self.scheduler);
         self.executor.write_weights(&self.schema.decoder(weights))?;
-        self.digests.extend(weights.digests.clone());
+        Arc::make_mut(&mut self.digests).extend(weights.digests.clone());
         self.identify_weights();
         self.scheduler.weights_changed(&mut self.results);
         let fingerprint = || self.fingerprint.clone().unwrap_or_default();
@@ -174,7 +174,7 @@ impl Worker {
         self.scheduler.empty_cache();
         self.apply(Event::Slept);
         if level == SleepLevel::Discard {
-            self.digests.clear();
+            self.digests = Arc::default();
             self.identify_weights();
         }
         self.executor.sleep(level == SleepLevel::Offload)
@@ -207,6 +207,7 @@ impl Worker {
         self.results.holds.source = store.map(|store| (store, fingerprint.into()));
         let missing = self.fingerprint.as_ref().err().map_or("", String::as_str);
         let mut board = self.board.lock();
+        board.digests = self.digests.clone();
         board.refusal = state.refusal().map(|refusal| refusal.error(missing));
         board.status = Status {
             weight_version: self.results.weight_version.clone(),

@@ -53,7 +53,7 @@ impl LoraFiles {
 }
 
 /// Factors in f32 for every tensor, twice over for a vision tower. PEFT may add copies of the
-/// embedding and the head, which deserve their own refusal.
+/// embedding and the head.
 fn most_bytes(schema: &Schema, max_rank: usize) -> u64 {
     let factors = |shape: &Vec<usize>| HEADER_BYTES + 4 * max_rank * shape.iter().sum::<usize>();
     let table = 4 * schema.config.vocab_size * schema.config.hidden_size;

@@ -17,7 +17,7 @@ use self::config::LoraConfig;
 pub use self::files::LoraFiles;
 use crate::linear::arrange;
 use crate::names::{EMBEDDING, HEAD, LinearSource};
-use crate::{Decoder, NamedTensor, Schema, WeightError};
+use crate::{Decoder, Digests, NamedTensor, Schema, WeightError};
 
 /// Why an adapter does not fit a model.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -62,15 +62,17 @@ pub struct LowRank<'a> {
 }
 
 impl<'s> Lora<'s> {
-    /// `config` is that of adapter_config.json, and the tensors have PEFT's names.
+    /// `config` is that of adapter_config.json, and the tensors have PEFT's names. `base` has the
+    /// digests of the model's tensors.
     pub fn new(
         schema: &'s Schema,
+        base: &Digests,
         config: &Value,
         tensors: Vec<NamedTensor>,
         max_rank: usize,
     ) -> Result<Self, LoraError> {
         let config = LoraConfig::parse(config).map_err(LoraError::Config)?;
-        let factors = tensors::factors(schema, &config, tensors, max_rank)?;
+        let factors = tensors::factors(schema, base, &config, tensors, max_rank)?;
         if factors.is_empty() { Err(LoraError::Empty) } else { Ok(Self { schema, factors }) }
     }
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use super::config::LoraConfig;
 use super::{Factors, LoraError};
+use crate::digest::digest;
 use crate::layouts::Fused;
 use crate::names::{EMBEDDING, HEAD};
 use crate::weights::refuse;
-use crate::{NamedTensor, Schema, WeightError};
+use crate::{Digests, NamedTensor, Schema, WeightError};
 
 /// One parameter of the trainer's model.
 struct Target {
@@ -22,12 +23,13 @@ struct Target {
 
 pub(super) fn factors(
     schema: &Schema,
+    base: &Digests,
     config: &LoraConfig,
     tensors: Vec<NamedTensor>,
     max_rank: usize,
 ) -> Result<BTreeMap<String, Factors>, LoraError> {
     let mut all = BTreeMap::new();
-    for (module, [a, b]) in pairs(schema, tensors)? {
+    for (module, [a, b]) in pairs(schema, base, tensors)? {
         let target = target(schema, &module.replace(".base_layer", ""), [&a, &b])?;
         if target.experts > 1 && config.swaps_experts {
             let problem = "is for fused experts, which PEFT before 0.19 laid out another way";
@@ -70,6 +72,7 @@ pub(super) fn factors(
 /// Each module's A and B, which are whole matrices.
 fn pairs(
     schema: &Schema,
+    base: &Digests,
     tensors: Vec<NamedTensor>,
 ) -> Result<BTreeMap<String, [NamedTensor; 2]>, WeightError> {
     let mut found: BTreeMap<String, [Option<NamedTensor>; 2]> = BTreeMap::new();
@@ -77,7 +80,7 @@ fn pairs(
         let name = tensor.name.strip_prefix("base_model.model.").unwrap_or(&tensor.name);
         // SkyRL writes vLLM's name for the text of a multimodal model.
         let name = name.strip_prefix("language_model.").unwrap_or(name);
-        if !schema.config.uses(name) {
+        if !schema.config.uses(name) || is_copy(schema, base, name, &tensor) {
             continue;
         }
         // A live model has the adapter's own name before `weight`.
@@ -90,8 +93,8 @@ fn pairs(
             let problem = match name.contains("lora_embedding") {
                 true => "adapts the embedding, which is not supported; merge this adapter",
                 false => {
-                    "is no lora_A or lora_B; merge this adapter, or if the tensor is an \
-                    unchanged copy, save with save_embedding_layers=False"
+                    "is no lora_A or lora_B, nor a copy of the base in its dtype; merge this \
+                    adapter, or if the tensor has not changed, save with save_embedding_layers=False"
                 }
             };
             return refuse(&tensor.name, problem);
@@ -117,6 +120,13 @@ fn pairs(
         }
     };
     found.into_iter().map(pair).collect()
+}
+
+/// PEFT saves the embedding and the head beside an adapter on either.
+fn is_copy(schema: &Schema, base: &Digests, name: &str, tensor: &NamedTensor) -> bool {
+    let name = schema.config.standard_name(&name.replace(".base_layer", ""));
+    let own = base.get(&name).or(base.get(EMBEDDING).filter(|_| name == HEAD));
+    own.is_some_and(|own| *own == digest(tensor))
 }
 
 /// A module of fused experts has two parameters, and only their shapes tell PEFT's tensors apart.

@@ -10,7 +10,6 @@ use axum::routing::post;
 use axum::{Json, Router};
 use rollick_engine::{PatchedCheckpoint, WeightUpdate};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::control::{NoOptions, Reply, replace_weights};
@@ -60,10 +59,10 @@ fn ok() -> Json<Value> {
 struct InitInfo {
     /// It marks the back end. The base is the served checkpoint, which each delta's checksums test.
     base_model_path: Option<String>,
-    local_checkpoint_dir: Option<IgnoredAny>,
-    cloud_download_workers: Option<IgnoredAny>,
-    checkpoint_load_format: Option<IgnoredAny>,
-    multi_thread_safetensors_max_workers: Option<IgnoredAny>,
+    local_checkpoint_dir: Option<String>,
+    cloud_download_workers: Option<u64>,
+    checkpoint_load_format: Option<String>,
+    multi_thread_safetensors_max_workers: Option<u64>,
 }
 
 /// A trainer that starts again counts its versions from the base again.
@@ -85,8 +84,8 @@ async fn init(State(app): State<Arc<App>>, body: Body) -> Reply {
 pub(super) struct Delta {
     target_version: u64,
     sync_dir: PathBuf,
-    version: Option<IgnoredAny>,
-    uri: Option<IgnoredAny>,
+    version: Option<u64>,
+    uri: Option<String>,
 }
 
 impl Delta {

@@ -52,9 +52,9 @@ fn a_huge_row_is_refused_and_the_rows_after_it_run() {
     let long_prompt = format!(r#"{{"prompt": "{text}"}}"#);
     let long_message = format!(r#"{{"messages": [{{"role": "user", "content": "{text}"}}]}}"#);
     for (row, flag, words) in [
-        (&long_prompt, "", "far past the context; the limit is 1048576"),
-        (&long_prompt, "--raw", "far past the context; the limit is 1048576"),
-        (&long_message, "", "far past the context; the limit is 1048576"),
+        (&long_prompt, "", "far past the maximum context length; the limit is 1048576"),
+        (&long_prompt, "--raw", "far past the maximum context length; the limit is 1048576"),
+        (&long_message, "", "far past the maximum context length; the limit is 1048576"),
         (&"a".repeat(CAP), "", "it is over the limit of 16 MiB"),
     ] {
         workspace.write("in.jsonl", format!("{row}\n{PROMPTS}"));

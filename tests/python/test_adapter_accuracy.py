@@ -30,7 +30,7 @@ def load(folder, **overrides):
 
 def assert_saved_and_live_match(model, base, saved):
     """`base` is the folder of the model's base."""
-    model.save_pretrained(saved)
+    model.save_pretrained(saved, save_embedding_layers=False)
     with Engine(base, **SETTINGS) as engine:
         assert engine.load_adapter("saved", saved) == engine.load_adapter("live", model)
         assert_serves(engine, "saved", model.float())

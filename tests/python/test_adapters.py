@@ -179,8 +179,13 @@ def test_another_method_is_refused_by_name(engine, tmp_path):
     assert_refused(engine, "IA3", model)
 
 
-def test_a_copy_of_the_head_in_the_file_is_refused_with_advice(engine, tmp_path):
-    adapted(build({}), target_modules=["lm_head"]).save_pretrained(tmp_path)
+def test_a_copy_of_the_head_in_the_file_must_be_the_engine_s(engine, tmp_path):
+    model = adapted(build({}), target_modules=["lm_head"])
+    model.save_pretrained(tmp_path)
+    with Engine.from_transformers(base_of(model), enable_lora=True, threads=1) as own:
+        assert own.load_adapter("saved", tmp_path) == own.load_adapter("live", model)
+    model.get_output_embeddings().base_layer.weight.data[0, 0] += 1
+    model.save_pretrained(tmp_path)
     assert_refused(engine, "lm_head.base_layer.weight.*save_embedding_layers=False", tmp_path)
 
 

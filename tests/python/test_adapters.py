@@ -183,6 +183,7 @@ def test_a_copy_of_the_head_in_the_file_must_be_the_engine_s(engine, tmp_path):
     model = adapted(build({}), target_modules=["lm_head"])
     model.save_pretrained(tmp_path)
     with Engine.from_transformers(base_of(model), enable_lora=True, threads=1) as own:
+        own.sleep(level=2)
         assert own.load_adapter("saved", tmp_path) == own.load_adapter("live", model)
     model.get_output_embeddings().base_layer.weight.data[0, 0] += 1
     model.save_pretrained(tmp_path)

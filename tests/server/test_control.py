@@ -208,6 +208,8 @@ def test_a_request_is_aborted_by_the_id_that_it_gave_or_with_all(trainee, route)
 
     with endless("ep1") as first, endless("ep2") as second, endless("ep10") as third:
         wait_for_requests(trainee, 3)
+        assert_refused(trainee.call("/abort_requests", {"request_id": "ep1"}), 400, "request_ids")
+        assert_refused(trainee.call(ABORT, {"request_ids": "ep2", "suffix": "x"}), 400, "suffix")
         for connection, path, body in [
             (first, ABORT, {"request_ids": ["ep1"]}),
             (second, "/abort_requests", {"request_ids": ["ep2"]}),

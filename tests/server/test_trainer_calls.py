@@ -122,7 +122,13 @@ def test_a_bad_delta_changes_nothing_and_the_right_one_then_works(kind, skyrl, t
     refused(delta, "truncated")
     send(skyrl, publish(tmp_path, 1, kind.folder, kind.trained))
     assert draw(skyrl) == expected(kind.trained_server)
-    assert_refused(skyrl.call("/fetch_weights", delta | {"target_version": 0}), 400, "sync_dir")
+    for change, param in [
+        ({"target_version": 0, "uri": None}, "sync_dir"),
+        ({"sync_dir": str(other), "uri": None}, "sync_dir"),
+        ({"version": 7}, "version"),
+        ({"uri": "s3://bucket"}, "uri"),
+    ]:
+        assert_refused(skyrl.call("/fetch_weights", delta | change), 400, param)
 
 
 def test_skyrl_sleeps_and_takes_an_adapter_with_no_resume(kind, tmp_path):

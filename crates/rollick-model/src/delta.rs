@@ -33,6 +33,8 @@ pub struct PatchedCheckpoint {
     config: ModelConfig,
     tensors: BTreeMap<String, NamedTensor>,
     version: u64,
+    /// Where its deltas came from.
+    sync_dir: Option<PathBuf>,
 }
 
 impl PatchedCheckpoint {
@@ -40,24 +42,35 @@ impl PatchedCheckpoint {
     pub fn read(config: &ModelConfig, dir: &Path) -> Result<Self, ModelError> {
         let tensors = checkpoint::read(config, dir, true)?.into_iter();
         let tensors = tensors.map(|tensor| (tensor.name.clone(), tensor)).collect();
-        Ok(Self { config: config.clone(), tensors, version: 0 })
+        Ok(Self { config: config.clone(), tensors, version: 0, sync_dir: None })
     }
 
     pub fn tensors(&self) -> Vec<NamedTensor> {
         self.tensors.values().cloned().collect()
     }
 
+    /// Where that version's delta is.
+    pub fn folder(sync_dir: &Path, version: u64) -> PathBuf {
+        sync_dir.join(format!("delta-{version:08}"))
+    }
+
     /// Applies the versions in `sync_dir` up to `target`. Each is all or nothing.
     pub fn advance(&mut self, sync_dir: &Path, target: u64) -> Result<(), ModelError> {
+        if let Some(earlier) = self.sync_dir.as_ref().filter(|&earlier| earlier != sync_dir) {
+            return Err(ModelError::new(
+                sync_dir,
+                format!("the earlier deltas came from {earlier:?}"),
+            ));
+        }
         if target < self.version {
             let problem =
                 format!("version {} is applied already, which is past {target}", self.version);
             return Err(ModelError::new(sync_dir, problem));
         }
         while self.version < target {
-            let changed = self.next(&sync_dir.join(format!("delta-{:08}", self.version + 1)))?;
+            let changed = self.next(&Self::folder(sync_dir, self.version + 1))?;
             self.tensors.extend(changed.into_iter().map(|tensor| (tensor.name.clone(), tensor)));
-            self.version += 1;
+            (self.version, self.sync_dir) = (self.version + 1, Some(sync_dir.into()));
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The jobs in progress: the limit on them, and aborting them by name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use axum::http::StatusCode;
@@ -83,11 +83,13 @@ impl Queue {
         abort(self.lock().jobs.range(ids).map(|(_, handles)| handles))
     }
 
-    /// Aborts the prompts that have this id, and leaves the rest of their jobs.
-    pub fn abort_prompt(&self, id: &str) {
-        let state = self.lock();
-        let named = state.jobs.values().flatten().filter(|(_, own)| own.as_deref() == Some(id));
-        named.for_each(|(handle, _)| handle.abort());
+    /// Aborts the prompts that have these ids, unless one is its job's too, and returns their count.
+    pub fn abort_prompts(&self, ids: &[String]) -> usize {
+        let (state, ids): (_, HashSet<_>) = (self.lock(), ids.iter().collect());
+        let jobs = state.jobs.iter().filter(|((job, _), _)| !ids.contains(job));
+        let prompts = jobs.flat_map(|(_, prompts)| prompts);
+        let named = prompts.filter(|(_, own)| own.as_ref().is_some_and(|own| ids.contains(own)));
+        named.inspect(|(handle, _)| handle.abort()).count()
     }
 
     pub fn abort_all(&self) -> usize {

@@ -207,7 +207,10 @@ impl Worker {
         self.results.holds.source = store.map(|store| (store, fingerprint.into()));
         let missing = self.fingerprint.as_ref().err().map_or("", String::as_str);
         let mut board = self.board.lock();
-        board.digests = self.digests.clone();
+        // Adapters are still checked against weights that a sleep has dropped.
+        if !self.digests.is_empty() {
+            board.digests = self.digests.clone();
+        }
         board.refusal = state.refusal().map(|refusal| refusal.error(missing));
         board.status = Status {
             weight_version: self.results.weight_version.clone(),

@@ -97,10 +97,12 @@ enum Call {
     Sleep(SleepLevel, PauseMode),
     Wake(WakeTags),
     Update,
+    ClearCache,
 }
 
 fn every_call() -> Vec<Call> {
-    let mut calls = vec![Call::Resume, Call::Update, Call::Wake(WakeTags::MEMORY)];
+    let mut calls =
+        vec![Call::Resume, Call::Update, Call::ClearCache, Call::Wake(WakeTags::MEMORY)];
     for mode in [PauseMode::Abort, PauseMode::Wait, PauseMode::Keep] {
         calls.push(Call::Pause(mode));
         calls.extend(
@@ -111,6 +113,7 @@ fn every_call() -> Vec<Call> {
     calls.extend(
         [WakeTags { weights: true, ..none }, WakeTags { kv_cache: true, ..none }].map(Call::Wake),
     );
+    calls.push(Call::Wake(WakeTags { scheduling: true, ..none }));
     calls
 }
 
@@ -118,7 +121,7 @@ fn every_call() -> Vec<Call> {
 #[derive(Default)]
 struct Expected<'a> {
     rows: &'a [Vec<&'static str>],
-    trainer: bool,
+    rules: PauseRules,
     pause: Option<&'static str>,
     sleep: Option<&'static str>,
     woken: [bool; 2],
@@ -145,7 +148,7 @@ impl Expected<'_> {
     }
 
     fn new_request(&self) -> &'static str {
-        self.state()[2 + usize::from(self.trainer)]
+        self.state()[2 + usize::from(self.rules != PauseRules::Refuse)]
     }
 
     /// Returns what becomes of the requests in progress.
@@ -165,7 +168,8 @@ impl Expected<'_> {
                 if self.sleep.is_some() && self.woken != [true; 2] {
                     return "";
                 }
-                self.pause = self.pause.filter(|_| !self.trainer);
+                self.pause =
+                    self.pause.filter(|_| !tags.scheduling && self.rules != PauseRules::Vllm);
                 "wake".into()
             }
             Call::Update => {
@@ -173,6 +177,7 @@ impl Expected<'_> {
                 "update".into()
             }
             Call::Resume => "resume".into(),
+            Call::ClearCache => "cache reset".into(),
         };
         let [_, requests, pause, sleep] = *self.row(&name.to_lowercase()) else { panic!() };
         for (value, cell) in [(&mut self.pause, pause), (&mut self.sleep, sleep)] {
@@ -231,6 +236,7 @@ impl Rig {
         let operation = match call {
             Call::Pause(mode) => Operation::Pause { mode, clear_cache: true },
             Call::Resume => Operation::Resume,
+            Call::ClearCache => Operation::ClearCache,
             Call::Sleep(level, mode) => Operation::Sleep { level, mode },
             Call::Wake(tags) => Operation::Wake(tags),
             Call::Update => Operation::Update { weights: self.weights.clone(), version: None },
@@ -269,14 +275,14 @@ fn ending(request: &Answer<Event>) -> Option<FinishReason> {
 }
 
 /// A shorter sequence is the start of one of these.
-fn for_every_sequence(mut check: impl FnMut(&mut Rig, bool, [Call; 4])) {
+fn for_every_sequence(mut check: impl FnMut(&mut Rig, PauseRules, [Call; 4])) {
     let calls = every_call();
     let count = calls.len();
-    for rules in [PauseRules::Refuse, PauseRules::Vllm] {
+    for rules in [PauseRules::Refuse, PauseRules::Vllm, PauseRules::Sglang] {
         let mut rig = Rig::new(rules);
         for number in 0..count.pow(4) {
             let sequence = [0, 1, 2, 3].map(|place| calls[number / count.pow(place) % count]);
-            check(&mut rig, rules == PauseRules::Vllm, sequence);
+            check(&mut rig, rules, sequence);
         }
     }
 }
@@ -285,11 +291,11 @@ fn for_every_sequence(mut check: impl FnMut(&mut Rig, bool, [Call; 4])) {
 fn calls_in_turn_do_what_the_tables_say() {
     let cells = |line: &'static str| line.trim_matches('|').split('|').map(str::trim).collect();
     let rows: Vec<_> = MANUAL.lines().filter(|line| line.starts_with('|')).map(cells).collect();
-    for_every_sequence(|rig, trainer, calls| {
+    for_every_sequence(|rig, rules, calls| {
         let (mut expected, mut open) =
-            (Expected { rows: &rows, trainer, ..Default::default() }, vec![]);
+            (Expected { rows: &rows, rules, ..Default::default() }, vec![]);
         for call in calls.map(Some).into_iter().chain([None]) {
-            let place = || format!("before {call:?} of {calls:?}, trainer: {trainer}");
+            let place = || format!("before {call:?} of {calls:?}, {rules:?}");
             let request = rig.submit();
             let refused = matches!(request.try_recv(), Ok(Err(_)));
             assert_eq!(refused, expected.new_request() == "is refused", "{}", place());
@@ -328,7 +334,7 @@ fn calls_in_turn_do_what_the_tables_say() {
 
 #[test]
 fn calls_that_overlap_are_all_answered_and_no_step_follows_a_pause() {
-    for_every_sequence(|rig, trainer, calls| {
+    for_every_sequence(|rig, rules, calls| {
         let mut requests = vec![rig.submit()];
         assert!(rig.steps());
         let answers = calls.map(|call| {
@@ -338,12 +344,12 @@ fn calls_that_overlap_are_all_answered_and_no_step_follows_a_pause() {
         });
         while answers.iter().any(Answer::is_empty) {
             let busy = rig.worker.turn().unwrap();
-            assert!(busy || !answers.iter().any(Answer::is_empty), "{calls:?} hang, {trainer}");
+            assert!(busy || !answers.iter().any(Answer::is_empty), "{calls:?} hang, {rules:?}");
         }
         let status = rig.worker.board.lock().status.clone();
         requests.push(rig.submit());
         let stopped = status.paused || status.sleeping || status.fingerprint.is_empty();
-        assert_eq!(rig.steps(), !stopped, "{calls:?}, {trainer}");
+        assert_eq!(rig.steps(), !stopped, "{calls:?}, {rules:?}");
         rig.recover(requests);
     });
 }

@@ -1,6 +1,6 @@
 //! adapter_config.json
 
-use fancy_regex::Regex;
+use fancy_regex::{Regex, RegexBuilder};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -34,6 +34,8 @@ const HARMLESS: &[&str] = &[
 /// The others, such as PiSSA, subtract from the base, so their adapters need that other base.
 const PLAIN_INITS: [&str; 4] = ["gaussian", "eva", "orthogonal", "nora"];
 const MAX_PATTERNS: usize = 4096;
+const MAX_REGEXES: usize = 256;
+const MAX_REGEX_BYTES: usize = 256 << 10;
 
 #[derive(Deserialize)]
 struct Stored {
@@ -51,14 +53,36 @@ pub(super) struct LoraConfig {
     alpha: Patterned,
     rank_stabilized: bool,
     target_parameters: Vec<String>,
-    /// Every layer has an adapter on the modules whose names end in one of these.
-    targets: Vec<String>,
+    /// Every layer has an adapter on the modules that these pick.
+    targets: Vec<Pattern>,
     /// Before 0.19, PEFT swapped the two sides of fused experts.
     pub swaps_experts: bool,
 }
 
-/// A number, and its exceptions by the names of modules. The first that matches counts.
-struct Patterned(f64, Vec<(Regex, f64)>);
+/// Picks modules by their names.
+enum Pattern {
+    /// A whole name, or its last parts.
+    Ending(String),
+    Regex(Regex),
+}
+
+impl Pattern {
+    fn regex(key: &str, pattern: &str, start: &str) -> Result<Self, String> {
+        let mut builder = RegexBuilder::new(&format!("^{start}({pattern})$"));
+        let regex = builder.delegate_size_limit(MAX_REGEX_BYTES).build();
+        regex.map(Self::Regex).map_err(|error| format!("{key} has {pattern:?}: {error}"))
+    }
+
+    fn matches(&self, name: &str) -> Result<bool, String> {
+        match self {
+            Self::Ending(end) => Ok(ends_with(name, end)),
+            Self::Regex(regex) => regex.is_match(name).map_err(|error| format!("{regex}: {error}")),
+        }
+    }
+}
+
+/// A number, and its exceptions. The first that matches counts.
+struct Patterned(f64, Vec<(Pattern, f64)>);
 
 impl Patterned {
     fn new(
@@ -66,21 +90,28 @@ impl Patterned {
         default: f64,
         exceptions: Option<Map<String, Value>>,
     ) -> Result<Self, String> {
+        let is_name = |text: &str| text.chars().all(|c| c.is_alphanumeric() || "._".contains(c));
         let exceptions = exceptions.unwrap_or_default();
-        if exceptions.len() > MAX_PATTERNS {
-            return Err(format!("{key} has over {MAX_PATTERNS} entries"));
+        if exceptions.len() > MAX_PATTERNS
+            || exceptions.keys().filter(|key| !is_name(key)).count() > MAX_REGEXES
+        {
+            return Err(format!(
+                "{key} has over {MAX_PATTERNS} entries or {MAX_REGEXES} regular expressions"
+            ));
         }
         let parse = |(pattern, value): (String, Value)| {
-            let regex = Regex::new(&format!(r"^(.*\.)?({pattern})$"))
-                .map_err(|error| format!("{key} has {pattern:?}: {error}"))?;
-            Ok((regex, value.as_f64().ok_or(format!("{key} has no number for {pattern:?}"))?))
+            let value = value.as_f64().ok_or(format!("{key} has no number for {pattern:?}"))?;
+            match is_name(&pattern) {
+                true => Ok((Pattern::Ending(pattern), value)),
+                false => Ok((Pattern::regex(key, &pattern, r"(.*\.)?")?, value)),
+            }
         };
         Ok(Self(default, exceptions.into_iter().map(parse).collect::<Result<_, String>>()?))
     }
 
     fn of(&self, name: &str) -> Result<f64, String> {
-        for (regex, value) in &self.1 {
-            if regex.is_match(name).map_err(|error| format!("the pattern {regex}: {error}"))? {
+        for (pattern, value) in &self.1 {
+            if pattern.matches(name)? {
                 return Ok(*value);
             }
         }
@@ -147,8 +178,14 @@ impl LoraConfig {
         // Trainers that write the file themselves list the targets that they met in any layer.
         let every_layer = json.get("layers_to_transform") == Some(&Value::Null)
             && !is_set(&json["exclude_modules"]);
-        let targets =
-            json["target_modules"].as_array().filter(|_| every_layer).into_iter().flatten();
+        let ending = |name: &Value| Some(Pattern::Ending(name.as_str()?.into()));
+        let targets = match &json["target_modules"] {
+            Value::Array(names) if every_layer => names.iter().filter_map(ending).collect(),
+            Value::String(regex) if every_layer => {
+                vec![Pattern::regex("target_modules", regex, "")?]
+            }
+            _ => Vec::new(),
+        };
         let minor =
             |version: &str| version.strip_prefix("0.")?.split('.').next()?.parse::<u32>().ok();
         Ok(Self {
@@ -156,7 +193,7 @@ impl LoraConfig {
             alpha: Patterned::new("alpha_pattern", stored.lora_alpha, stored.alpha_pattern)?,
             rank_stabilized: stored.use_rslora == Some(true),
             target_parameters: stored.target_parameters.unwrap_or_default(),
-            targets: targets.filter_map(|target| Some(target.as_str()?.into())).collect(),
+            targets,
             swaps_experts: stored
                 .peft_version
                 .as_deref()
@@ -176,6 +213,6 @@ impl LoraConfig {
     }
 
     pub fn targets(&self, module: &str) -> bool {
-        self.targets.iter().any(|target| ends_with(module, target))
+        self.targets.iter().any(|target| target.matches(module) == Ok(true))
     }
 }

@@ -31,7 +31,7 @@ struct AbortSomeOrAll {
 
 fn abort(app: &App, ids: &[String]) -> usize {
     let spellings = ids.iter().flat_map(|id| PREFIXES.map(|prefix| format!("{prefix}{id}")));
-    spellings.map(|id| app.queue.abort(&id)).sum()
+    spellings.map(|id| app.queue.abort(&id)).sum::<usize>() + app.queue.abort_prompts(ids)
 }
 
 /// Abort requests by id
@@ -43,11 +43,10 @@ pub(super) async fn abort_requests(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Result<(HeaderMap, ()), ApiError> {
-    body.parse(app, |app, fields| {
-        abort(app, &Vec::from(fields.take::<AbortRequest>()?.request_ids));
-        Ok(())
-    })
-    .await
+    let (ignored, AbortRequest { request_ids }) =
+        body.parse(app.clone(), |_, fields| fields.take()).await?;
+    abort(&app, &Vec::from(request_ids));
+    Ok((ignored, ()))
 }
 
 /// Abort some requests or all, without a pause
@@ -59,10 +58,16 @@ pub(super) async fn abort_some_or_all(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Result<(HeaderMap, Json<Value>), ApiError> {
-    body.parse(app, |app, fields| {
-        let ids = fields.take::<AbortSomeOrAll>()?.request_ids.map_or(Vec::new(), Vec::from);
-        let aborted = if ids.is_empty() { app.queue.abort_all() } else { abort(app, &ids) };
-        Ok(Json(json!({"status": "aborted", "aborted": aborted})))
-    })
-    .await
+    let (ignored, AbortSomeOrAll { request_ids }) =
+        body.parse(app.clone(), |_, fields| fields.take()).await?;
+    let ids = request_ids.map_or(Vec::new(), Vec::from);
+    // A misspelt field must not abort everything.
+    if ids.is_empty() && !ignored.is_empty() {
+        return Err(ApiError::bad_request(
+            "request_ids",
+            "is missing, and the body has unknown fields",
+        ));
+    }
+    let aborted = if ids.is_empty() { app.queue.abort_all() } else { abort(&app, &ids) };
+    Ok((ignored, Json(json!({"status": "aborted", "aborted": aborted}))))
 }

@@ -95,11 +95,10 @@ async fn load_or_replace(app: Arc<App>, body: Body, replace: bool) -> Reply {
 ))]
 async fn unload(State(app): State<Arc<App>>, body: Body) -> Reply {
     app.engine.info().lora.ok_or(AdapterError::Disabled)?;
-    body.parse(app, |app, fields| {
-        app.engine.unload_adapter(&fields.take::<UnloadRequest>()?.lora_name)?;
-        Ok(Json(json!({"status": "ok"})))
-    })
-    .await
+    let (ignored, UnloadRequest { lora_name }) =
+        body.parse(app.clone(), |_, fields| fields.take()).await?;
+    app.engine.unload_adapter(&lora_name)?;
+    Ok((ignored, Json(json!({"status": "ok"}))))
 }
 
 /// For /server_info.

@@ -134,21 +134,29 @@ async fn update(app: Arc<App>, update: Update) -> Result<Json<Value>, ApiError> 
     match update {
         Update::Folder(UpdateRequest { weight_dir, weight_version, partial }) => {
             let complete = partial != Some(true);
-            update_from_folder(app.clone(), "weight_dir", weight_dir, weight_version, complete)
-                .await?;
+            update_from_folder(
+                app.clone(),
+                "weight_dir",
+                weight_dir,
+                weight_version,
+                complete,
+                |_| (),
+            )
+            .await?;
         }
         Update::Delta(delta) => delta.update(app.clone()).await?,
     }
     Ok(weight_info(State(app)).await)
 }
 
-/// `param` is the field that names the folder.
+/// `param` is the field that names the folder. `accepted` runs once the checkpoint has passed its checks.
 pub(crate) async fn update_from_folder(
     app: Arc<App>,
     param: &'static str,
     folder: PathBuf,
     version: Option<String>,
     complete: bool,
+    accepted: impl FnOnce(&App) + Send + 'static,
 ) -> Result<(), ApiError> {
     let queue = move |app: &App| {
         let refuse = |cause: String| ApiError::new(StatusCode::BAD_REQUEST, Some(param), cause);
@@ -157,7 +165,8 @@ pub(crate) async fn update_from_folder(
             .read_weights(&folder, complete)
             .map_err(|error| refuse(error.to_string()))?;
         let update = WeightUpdate { tensors, version, complete };
-        app.engine.update_weights(update).map_err(|error| match error {
+        let control = app.engine.update_weights(update).inspect(|_| accepted(app));
+        control.map_err(|error| match error {
             EngineError::Weights(error) => refuse(error.to_string()),
             error => ApiError::renamed(error, &[("the update", param)]),
         })
@@ -172,6 +181,8 @@ pub(crate) async fn replace_weights(
 ) -> Result<(), ApiError> {
     let (_turn, owner) = (app.controls.updating.lock().await, app.clone());
     spawn_blocking(move || queue(&owner)).await??.done().await?;
+    // Buckets of an older update must not overwrite this one.
+    app.sglang.staging.discard();
     tracing::info!("the weights are now version {:?}", app.engine.status().weight_version);
     Ok(())
 }

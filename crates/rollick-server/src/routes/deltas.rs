@@ -11,6 +11,7 @@ use axum::{Json, Router};
 use rollick_engine::{PatchedCheckpoint, WeightUpdate};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::task::spawn_blocking;
 
 use super::control::{NoOptions, Reply, replace_weights};
 use super::trainers::{FROM_A_FOLDER, unsupported};
@@ -67,25 +68,27 @@ struct InitInfo {
 
 /// A trainer that starts again counts its versions from the base again.
 async fn init(State(app): State<Arc<App>>, body: Body) -> Reply {
-    body.parse(app, |app, fields| {
-        if fields.nested("init_info", Fields::take::<InitInfo>)?.base_model_path.is_none() {
-            return Err(unsupported("a transfer over NCCL or CUDA IPC", FROM_A_FOLDER));
-        }
+    let read = |_: &App, fields: &mut Fields| fields.nested("init_info", Fields::take::<InitInfo>);
+    let (ignored, info) = body.parse(app.clone(), read).await?;
+    if info.base_model_path.is_none() {
+        return Err(unsupported("a transfer over NCCL or CUDA IPC", FROM_A_FOLDER));
+    }
+    let start = move || {
         let mut checkpoint = app.controls.deltas.lock();
-        let failed = |error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, None, error);
-        *checkpoint = Some(app.engine.read_base().map_err(failed)?);
-        Ok(ok())
-    })
-    .await
+        app.engine.read_base().map(|base| *checkpoint = Some(base))
+    };
+    let failed = |error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, None, error);
+    spawn_blocking(start).await?.map_err(failed)?;
+    Ok((ignored, ok()))
 }
 
 #[derive(Deserialize)]
-#[expect(dead_code, reason = "the last two repeat the first two")]
 pub(super) struct Delta {
     target_version: u64,
     sync_dir: PathBuf,
+    /// These two repeat the first two.
     version: Option<u64>,
-    uri: Option<String>,
+    uri: Option<PathBuf>,
 }
 
 impl Delta {
@@ -95,6 +98,13 @@ impl Delta {
                 "sync_dir",
                 "is no folder that this server can read",
             ));
+        }
+        if self.version.is_some_and(|version| version != self.target_version) {
+            return Err(ApiError::bad_request("version", "differs from target_version"));
+        }
+        let folder = PatchedCheckpoint::folder(&self.sync_dir, self.target_version);
+        if self.uri.as_ref().is_some_and(|uri| *uri != folder) {
+            return Err(ApiError::bad_request("uri", "is not that version's folder in sync_dir"));
         }
         (checkpoint.advance(&self.sync_dir, self.target_version))
             .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, Some("sync_dir"), error))
@@ -124,16 +134,15 @@ impl Delta {
 
 /// Does an update's reading while the old weights still serve.
 async fn fetch(State(app): State<Arc<App>>, body: Body) -> Reply {
-    body.parse(app, |app, fields| {
-        app.controls.deltas.with(|checkpoint| fields.take::<Delta>()?.advance(checkpoint))?;
-        Ok(ok())
-    })
-    .await
+    let (ignored, delta) = body.parse(app.clone(), |_, fields| fields.take::<Delta>()).await?;
+    spawn_blocking(move || app.controls.deltas.with(|checkpoint| delta.advance(checkpoint)))
+        .await??;
+    Ok((ignored, ok()))
 }
 
 /// An update is one call and all or nothing, so there is nothing to start or finish.
 async fn bracket(State(app): State<Arc<App>>, options: Options) -> Reply {
     let (ignored, NoOptions {}) = options.parse(&app).await?;
-    tokio::task::spawn_blocking(move || app.controls.deltas.with(|_| Ok(()))).await??;
+    spawn_blocking(move || app.controls.deltas.with(|_| Ok(()))).await??;
     Ok((ignored, ok()))
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::StatusCode;
 use rollick_engine::{PauseMode, SleepLevel};
 use serde::Deserialize;
 use serde_json::json;
@@ -61,7 +62,12 @@ pub(super) async fn continue_generation(State(app): State<Arc<App>>, options: Op
     // A task of its own, so that a client that leaves does not undo what it asked for.
     let apply_and_resume = async move {
         let _turn = app.sglang.continuing.lock().await;
-        if let Some(update) = app.sglang.staging.take().filter(|_| app.engine.status().paused) {
+        if let Some(update) = app.sglang.staging.take() {
+            if !app.engine.status().paused {
+                let message =
+                    "another call ended the pause, so the buckets of its update were dropped";
+                return Err(ApiError::new(StatusCode::CONFLICT, None, message));
+            }
             let advice = "the server is still paused, and another call resumes on the old weights";
             staging::apply(app.clone(), update, advice).await?;
         }
@@ -100,7 +106,7 @@ pub(super) async fn abort_request(State(app): State<Arc<App>>, body: Body) -> Re
         SglangAbort { abort_all: Some(true), .. } => _ = app.queue.abort_all(),
         SglangAbort { rid: Some(id), .. } => {
             app.queue.abort(&id);
-            app.queue.abort_prompt(&id);
+            app.queue.abort_prompts(&[id]);
         }
         _ => return Err(ApiError::bad_request("rid", "is missing, and abort_all is not true")),
     }

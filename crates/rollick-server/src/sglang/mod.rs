@@ -28,7 +28,7 @@ use crate::wire::options::no_pages;
 #[derive(Default)]
 pub(crate) struct Memory {
     pub groups: groups::Groups,
-    staging: staging::Staging,
+    pub staging: staging::Staging,
     /// A repeated /continue_generation must not overtake the update that the first one applies.
     continuing: tokio::sync::Mutex<()>,
     released: Mutex<Vec<control::MemoryTag>>,

@@ -13,7 +13,7 @@ use crate::error::ApiError;
 use crate::routes::control::replace_weights;
 
 #[derive(Default)]
-pub(super) struct Staging(Mutex<State>);
+pub(crate) struct Staging(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -36,7 +36,7 @@ impl State {
 
 impl Staging {
     /// A bucket with another label than those before it begins a new update.
-    pub fn begin(&self, version: Option<String>) -> Round {
+    pub(super) fn begin(&self, version: Option<String>) -> Round {
         let mut state = self.lock();
         if version.is_some() && state.version.is_some() && version != state.version {
             state.next();
@@ -46,7 +46,7 @@ impl Staging {
     }
 
     /// False if the update has been dropped meanwhile.
-    pub fn add(&self, round: Round, tensors: Vec<NamedTensor>) -> bool {
+    pub(super) fn add(&self, round: Round, tensors: Vec<NamedTensor>) -> bool {
         let mut state = self.lock();
         if state.round == round {
             state.tensors.extend(tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)));
@@ -54,7 +54,7 @@ impl Staging {
         state.round == round
     }
 
-    pub fn fail(&self, round: Round) {
+    pub(super) fn fail(&self, round: Round) {
         let mut state = self.lock();
         if state.round == round {
             state.next();

@@ -78,14 +78,10 @@ pub(super) async fn update_weights_from_disk(State(app): State<Arc<App>>, body: 
     if !matches!(load_format.as_deref(), None | Some("auto" | "safetensors")) {
         return Err(ApiError::bad_request("load_format", "must be auto or safetensors"));
     }
-    options.follow(&app);
+    let accepted = move |app: &App| options.follow(app);
     // A task of its own, so that a client that leaves does not undo what it asked for.
-    let update = async move {
-        update_from_folder(app.clone(), "model_path", model_path, weight_version, true).await?;
-        app.sglang.staging.discard();
-        Ok::<_, ApiError>(())
-    };
-    tokio::spawn(update).await??;
+    tokio::spawn(update_from_folder(app, "model_path", model_path, weight_version, true, accepted))
+        .await??;
     success(ignored, "the weights are in use")
 }
 

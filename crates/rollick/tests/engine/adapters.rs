@@ -108,13 +108,19 @@ fn a_bad_adapter_is_refused_by_name_and_leaves_the_old_one() {
     let rename = |lora: &mut LoraFiles, from, to| {
         lora.tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace(from, to));
     };
-    let cases: [(&str, Edit); 17] = [
+    let cases: [(&str, Edit); 19] = [
         ("layers.1.self_attn.q_proj.lora_B.weight is missing", &|lora| drop(lora.tensors.pop())),
         ("layers.1.self_attn.q_proj.lora_A.weight is missing, though", &|lora| {
             lora.tensors.truncate(2);
             (lora.config["target_modules"], lora.config["layers_to_transform"]) =
                 (json!(["q_proj"]), json!(null));
         }),
+        ("layers.1.self_attn.q_proj.lora_A.weight is missing, though", &|lora| {
+            lora.tensors.truncate(2);
+            (lora.config["target_modules"], lora.config["layers_to_transform"]) =
+                (json!(".*q_proj"), json!(null));
+        }),
+        ("rank_pattern has", &|lora| lora.config["rank_pattern"] = json!({r"\w{150}": 4})),
         ("is there twice", &|lora| lora.tensors.push(lora.tensors[0].clone())),
         ("no LoRA tensors", &|lora| lora.tensors.clear()),
         ("layers.7.self_attn.q_proj.lora_A.weight has no place", &|lora| {

@@ -36,6 +36,17 @@ def base_of(model: Any) -> Base:
     return Base(model)
 
 
+@dataclass(frozen=True)
+class GatheredBase(Base):
+    """Holds its weights, so one rank may use it without the others."""
+
+    weights: dict[str, Any]
+
+
+def gather_base(model: Any) -> GatheredBase:
+    return GatheredBase(model, named_weights(base_of(model)))
+
+
 def named_weights(model: Any) -> dict[str, Any]:
     """The weights that the model's forward pass amounts to, as tensors under transformers' names.
 
@@ -48,6 +59,9 @@ def named_weights(model: Any) -> dict[str, Any]:
 
 def iter_weights(model: Any) -> Named:
     """`named_weights` one at a time, so that a GPU never holds all the merged matrices."""
+    if isinstance(model, GatheredBase):
+        yield from model.weights.items()
+        return
     model, bare = unwrap(model), isinstance(model, Base)
     if not is_a(model, "torch.nn", "Module"):
         raise TypeError(f"expected a torch model, not {type(model).__name__}")

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 import rollick
+from rollick import _live_adapter, _live_model
 from rollick.trl import GAP_MAX, GAP_MEAN, Rollout
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
@@ -278,6 +279,51 @@ def test_lora_is_merged_for_as_long_as_the_base_is_trained(make, pushes, loads, 
     # Twice merged, and then the base once.
     assert len(pushes) == 3 and len(loads) == 3 + 2
     assert_no_gap(trainer, 4, "eval_")
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_lora_rank": 2}], ids=["unmerged", "merged"])
+def test_a_rank_gathers_the_same_whatever_its_engines_state(make, monkeypatch, settings):
+    trainer = make(rollout=Rollout(threads=1, **settings), **lora())
+    rollout, gathered = trainer.rollout_func, []
+    for module in _live_model, _live_adapter:
+        monkeypatch.setattr(module, "whole", lambda one: gathered.append(id(one)) or one.detach())
+
+    def gathers():
+        gathered.clear()
+        roll(trainer, TEXTS[:1])
+        return list(gathered)
+
+    at_the_start = gathers()
+    assert set(at_the_start) == set(map(id, trainer.model.parameters()))
+    for touch in (
+        lambda: None,
+        lambda: rollout.engine.update_weights({"model.norm.weight": torch.ones(96)}),
+        lambda: rollout.engine.sleep(2),
+        rollout.close,
+    ):
+        touch()
+        assert gathers() == at_the_start
+
+
+def test_a_rank_joins_in_when_another_restarts_within_an_evaluation(make, monkeypatch, loads):
+    trainer = make(**lora())
+    trainer.evaluate()
+    assert len(loads) == 1
+    for other_is_closed, expected in (0, 1), (1, 2):
+        other = torch.tensor([other_is_closed])
+        monkeypatch.setattr(trainer.accelerator, "gather", lambda a, b=other: torch.cat([a, b]))
+        trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
+        roll(trainer, TEXTS[:1])
+        assert len(loads) == expected
+
+
+def test_a_rank_with_no_room_for_the_adapter_does_not_merge_alone(make):
+    trainer = make(rollout=Rollout(threads=1, max_loras=1), **lora())
+    roll(trainer, TEXTS[:1])
+    trainer.rollout_func.engine.unload_adapter("policy")
+    trainer.rollout_func.engine.load_adapter("mine", trainer.model)
+    with pytest.raises(ValueError, match="max_loras"):
+        roll(trainer, TEXTS[:1])
 
 
 def test_lora_is_merged_for_an_engine_on_a_gpu(make, monkeypatch, caplog):

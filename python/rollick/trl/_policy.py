@@ -8,7 +8,7 @@ import torch
 
 from .. import _live_adapter
 from .._engine import Engine
-from .._live_model import base_of, iter_weights
+from .._live_model import GatheredBase, gather_base
 
 ADAPTER = "policy"
 # The most that an engine takes. It only bounds what is loaded, and reserves nothing.
@@ -16,7 +16,11 @@ _MAX_RANK = 1024
 
 
 class Policy:
-    """Starts an engine. `say_why` hears the reason whenever LoRA has to be merged."""
+    """Starts an engine. `say_why` hears the reason whenever LoRA has to be merged.
+
+    Reading a sharded model takes every rank. So a start and a push read the same tensors in the
+    same order, whatever has been done to this rank's engine.
+    """
 
     def __init__(
         self,
@@ -43,31 +47,45 @@ class Policy:
             self.engine = _LoraEngine.from_transformers(model, tokenizer, **settings)
             say_why(reason)
             return
-        self.engine = _LoraEngine.from_transformers(base_of(model), tokenizer, **settings)
-        self._base = _checksums(model), self.engine.fingerprint
-        if not self._push_adapter(self.engine, model, version):
+        base = gather_base(model)
+        self.engine = _LoraEngine.from_transformers(base, tokenizer, **settings)
+        self._base = _checksums(base), self.engine.fingerprint
+        # A merge would gather a second copy beside it.
+        del base
+        if self._load_adapter(model):
+            self.engine.adapter_version = version
+        else:
             self.engine.update_weights(model, version=version)
 
     def push(self, model: Any, version: str) -> None:
         engine = self.engine
-        if not (isinstance(engine, _LoraEngine) and self._push_adapter(engine, model, version)):
+        if not (isinstance(engine, _LoraEngine) and self._push_unmerged(engine, model, version)):
             engine.update_weights(model, version=version)
-        # A script may edit the base, and a level 2 sleep drops it.
-        elif ((checksums := _checksums(model)), engine.fingerprint) != self._base:
-            engine.update_weights(base_of(model), version=version)
-            engine.adapter_version, self._base = version, (checksums, engine.fingerprint)
 
-    def _push_adapter(self, engine: "_LoraEngine", model: Any, version: str) -> bool:
-        if (reason := _model_obstacle(model)) is None:
-            try:
-                engine.load_adapter(ADAPTER, model)
-            except ValueError as error:
-                reason = str(error)
-            else:
-                engine.adapter_version = version
-                return True
-        self._say_why(reason)
-        return False
+    def _push_unmerged(self, engine: "_LoraEngine", model: Any, version: str) -> bool:
+        if reason := _model_obstacle(model):
+            self._say_why(reason)
+            return False
+        base = gather_base(model)
+        if not self._load_adapter(model):
+            return False
+        # A script may edit the base, and a level 2 sleep drops it.
+        if ((checksums := _checksums(base)), engine.fingerprint) != self._base:
+            engine.update_weights(base, version=version)
+            self._base = checksums, engine.fingerprint
+        engine.adapter_version = version
+        return True
+
+    def _load_adapter(self, model: Any) -> bool:
+        try:
+            self.engine.load_adapter(ADAPTER, model)
+        except ValueError as error:
+            # Other ranks may have room, and would not join in a merge.
+            if "adapters are loaded" in str(error):
+                raise
+            self._say_why(str(error))
+            return False
+        return True
 
 
 class _LoraEngine(Engine):
@@ -109,9 +127,9 @@ def _model_obstacle(model: Any) -> str | None:
     return None
 
 
-def _checksums(model: Any) -> dict[str, int]:
-    """Of the base. Version counters would miss writes through `.data` and ZeRO's flat buffers."""
+def _checksums(base: GatheredBase) -> dict[str, int]:
+    """Version counters would miss writes through `.data` and ZeRO's flat buffers."""
     return {
         name: zlib.crc32(weight.cpu().reshape(-1).view(torch.uint8).numpy())
-        for name, weight in iter_weights(base_of(model))
+        for name, weight in base.weights.items()
     }

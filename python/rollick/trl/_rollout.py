@@ -95,7 +95,7 @@ class Rollout:
 
     def _prepare_engine(self, needs_tokenizer: bool) -> None:
         trainer = self._trainer
-        unchanged = self._progress.take_unchanged()
+        unchanged = self._progress.take_unchanged() and not self._any_rank_is_closed()
         version = str(self._progress.step_of_weights(trainer.state))
         if self._policy is None or self.engine.is_sleeping:
             # Torch keeps what the backward pass freed, where the engine cannot allocate it.
@@ -109,6 +109,12 @@ class Rollout:
             self.engine.wake_up()
         if not unchanged:
             self._policy.push(trainer.model, version)
+
+    def _any_rank_is_closed(self) -> bool:
+        """Its new engine needs the shards of all the others."""
+        accelerator = self._trainer.accelerator
+        closed = torch.tensor([int(self._policy is None)], device=accelerator.device)
+        return bool(accelerator.gather(closed).any())
 
     def _say_why(self, reason: str) -> None:
         if reason not in self._said:

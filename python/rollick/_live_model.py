@@ -44,7 +44,11 @@ class GatheredBase(Base):
 
 
 def gather_base(model: Any) -> GatheredBase:
-    return GatheredBase(model, named_weights(base_of(model)))
+    """A head that a merge would untie comes untied, so the engine can take merged weights too."""
+    inner, weights = unwrap(model), named_weights(base_of(model))
+    if _is_tied(inner, bare=True) and not _is_tied(inner, bare=False):
+        weights.update(_walk(inner.lm_head, "lm_head", bare=True))
+    return GatheredBase(model, weights)
 
 
 def named_weights(model: Any) -> dict[str, Any]:
@@ -77,7 +81,8 @@ def is_model(value: Any) -> bool:
 
 def save_configs(model: Any, tokenizer: Any, folder: str) -> None:
     """Writes the files that go with `named_weights(model)`. The tokenizer may be None."""
-    model, bare = unwrap(model), isinstance(model, Base)
+    # A gathered base is tied only if the merged model is.
+    model, bare = unwrap(model), isinstance(model, Base) and not isinstance(model, GatheredBase)
     if not hasattr(getattr(model, "config", None), "to_json_file"):
         raise TypeError(f"expected a transformers model, not {type(model).__name__}")
     config = copy.deepcopy(model.config)

@@ -11,15 +11,17 @@ import pytest
 import torch
 from chat_models import EOS, HERMES, SECOND_EOS, save_chat, save_scripted
 from datasets import Dataset
+from lora_models import IDS, adapted, scores, train
 from peft import LoraConfig
 from reference import assert_close, logprobs
-from tiny_models import HYBRID, MIXTURE
+from tiny_models import HYBRID, MIXTURE, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 import rollick
 from rollick import _live_adapter, _live_model
 from rollick.trl import GAP_MAX, GAP_MEAN, Rollout
+from rollick.trl._policy import Policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 
@@ -324,6 +326,27 @@ def test_a_rank_with_no_room_for_the_adapter_does_not_merge_alone(make):
     trainer.rollout_func.engine.load_adapter("mine", trainer.model)
     with pytest.raises(ValueError, match="max_loras"):
         roll(trainer, TEXTS[:1])
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize(
+    ("settings", "trained"),
+    [({}, [False, True, False]), ({}, [True, False]), ({"max_lora_rank": 2}, [False, False])],
+    ids=["trained later", "trained first", "rank"],
+)
+def test_lora_on_a_tied_head_can_be_merged(tmp_path, settings, trained):
+    # GRPOTrainer would refuse to start from this model, so its part is played here.
+    base = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, tie_word_embeddings=True))
+    model, said = adapted(base, target_modules=["q_proj", "lm_head"]), []
+    base.model.norm.requires_grad_(trained[0])
+    policy = Policy(model, None, {"device": "cpu", "threads": 1} | settings, "0", said.append)
+    with policy.engine as engine:
+        for is_trained in trained:
+            base.model.norm.requires_grad_(is_trained)
+            said.clear()
+            policy.push(train(model), "1")
+            assert bool(said) == bool(is_trained or settings)
+            assert_close(scores(engine), logprobs(model, IDS)[0])
 
 
 def test_lora_is_merged_for_an_engine_on_a_gpu(make, monkeypatch, caplog):

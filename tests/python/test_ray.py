@@ -385,6 +385,34 @@ def test_a_waiting_pause_lets_a_whole_call_finish(pool, engine, interrupt):
     assert call.result(PATIENCE) == engine.generate(PROMPTS, **PARAMS) and pool.is_paused
 
 
+def queue_up(pool, *calls):
+    """The futures of calls that all wait for their turn, having come in this order."""
+    with ThreadPoolExecutor(len(calls)) as threads, pool._turns.control():
+        futures = []
+        for call in calls:
+            futures.append(threads.submit(call))
+            wait_for(lambda: len(pool._turns._queue) == len(futures))
+    return futures
+
+
+def test_a_sampling_call_waits_only_for_calls_that_came_before_it(pool):
+    def generated():
+        return sum(stats.generated_tokens for stats in pool.stats)
+
+    def sample():
+        return pool.generate(PROMPTS[:1], max_tokens=3, ignore_eos=True)
+
+    futures = queue_up(pool, generated, sample, generated, generated, sample, generated)
+    first, _, *between, _, last = (future.result() for future in futures)
+    assert between == [first + 3] * 2 and last == first + 6
+
+
+def test_a_pause_turns_away_a_call_that_still_waits(pool):
+    call, _ = queue_up(pool, lambda: pool.generate(PROMPTS), lambda: pool.pause("wait"))
+    with pytest.raises(EngineError, match="paused"):
+        call.result()
+
+
 def test_a_kept_call_outlasts_a_sleep_and_a_loss(pool, engine, interrupt, lora, folder):
     pool.load_adapter("policy", lora), engine.load_adapter("policy", lora)
     call = interrupt(pool, lambda: pool.pause("keep"), adapter="policy", **LONG)

@@ -205,7 +205,7 @@ class EnginePool:
 
     def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         """As `Engine.pause`. `mode` says what happens to a call that another thread has begun."""
-        with self._turns.control(mode) as fleet:
+        with self._turns.halting(mode) as fleet:
             if mode == "wait" and self._turns.call is not None:
                 raise EngineError("a kept call cannot be waited for; let it go on, or abort it")
             fleet.pause(mode, clear_cache)
@@ -218,7 +218,7 @@ class EnginePool:
         """As `Engine.sleep`. Level 2 also lets go of the updates in the object store."""
         if level not in (1, 2):
             raise ValueError(f"level must be 1 or 2, got {level!r}")
-        with self._turns.control(mode) as fleet:
+        with self._turns.halting(mode) as fleet:
             fleet.sleep(level, mode)
 
     def wake_up(self) -> None:

@@ -1,5 +1,8 @@
 """Decides which thread may use the fleet.
 
+Calls go in the order they came, passing only those that cannot go yet. A pause or a sleep also
+passes the sampling calls that have not begun.
+
 One sampling call is in progress at a time. Between its exchanges it gives way to a pause or a sleep
 that keeps it, and it is then left aside until the pool can sample again.
 """
@@ -28,7 +31,9 @@ class Turns:
         self._closed = False
         self._changed = threading.Condition()
         self._holder: int | None = None
-        # What each control call that waits, or has the turn, wants done with a sampling call.
+        # For each thread that waits, oldest first, whether it could go now.
+        self._queue: list[Callable[[], bool]] = []
+        # What each pause or sleep that waits, or has the turn, wants done with a sampling call.
         self._wanted: list[PauseMode] = []
 
     @property
@@ -45,8 +50,18 @@ class Turns:
         return None
 
     @contextlib.contextmanager
-    def control(self, mode: PauseMode = "wait") -> Iterator[Fleet]:
-        """A turn for anything but sampling. Calls that have not begun wait for it."""
+    def control(self) -> Iterator[Fleet]:
+        """A turn between sampling calls, or while one is kept."""
+        try:
+            self._take(lambda: self.call is None or self._halted())
+            yield self.fleet
+        finally:
+            with self._changed:
+                self._release()
+
+    @contextlib.contextmanager
+    def halting(self, mode: PauseMode) -> Iterator[Fleet]:
+        """A turn for a pause or a sleep. Sampling calls that have not begun wait for it."""
         if mode not in get_args(PauseMode):
             raise ValueError(f"mode must be abort, wait or keep, got {mode!r}")
         with self._changed:
@@ -99,9 +114,18 @@ class Turns:
             return "abort" in self._wanted
 
     def _take(self, is_due: Callable[[], bool]) -> None:
+        def is_next() -> bool:
+            first = next((one for one in self._queue if self._closed or one()), None)
+            return self._holder is None and first is is_due
+
         with self._changed:
-            self._changed.wait_for(lambda: self._holder is None and (self._closed or is_due()))
-            self._holder = threading.get_ident()
+            self._queue.append(is_due)
+            try:
+                self._changed.wait_for(is_next)
+                self._holder = threading.get_ident()
+            finally:
+                self._queue.remove(is_due)
+                self._changed.notify_all()
 
     def _release(self) -> None:
         if self._holder == threading.get_ident():

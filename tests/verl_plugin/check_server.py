@@ -4,6 +4,7 @@ import asyncio
 import copy
 import functools
 import logging
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ import reference
 import torch
 from peft import LoraConfig, get_peft_model
 from policies import PADDING, load_model
+from safetensors.torch import load_file, save_file
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.fsdp_utils import collect_lora_params, replace_lora_wrapper
 from verl.workers.rollout import get_rollout_class
@@ -34,6 +36,13 @@ class AsActor:
         method = getattr(self.server, name)
         # Ray copies the arguments as the call is made.
         return SimpleNamespace(remote=lambda *args: method(*copy.deepcopy(args)))
+
+
+def rollout_of(server, config):
+    config = config.actor_rollout_ref
+    rollout = get_rollout_class("rollick")(config.rollout, config.model, None, replica_rank=0)
+    rollout._server = AsActor(server)
+    return rollout
 
 
 def in_event_loop(test):
@@ -83,7 +92,7 @@ async def begin_endless(server):
 
 async def update(server, folder, global_steps):
     weights = ensure_async_iterator(load_model(folder).state_dict().items())
-    async for bucket in _buckets.pack(weights, torch.bfloat16, 50_001):
+    async for bucket in _buckets.pack(weights, lambda _: torch.bfloat16, 50_001):
         assert bucket.data.nbytes <= 50_001
         await server.stage_weights(bucket)
     await server.apply_staged_weights(global_steps)
@@ -144,7 +153,7 @@ async def test_an_update_waits_for_requests_and_an_abort_ends_the_wait(start, fo
     await update(server, folders["random"], 1)
     running = await begin_endless(server)
     weights = ensure_async_iterator(load_model(folders["caller"]).state_dict().items())
-    async for bucket in _buckets.pack(weights, torch.bfloat16, 1 << 20):
+    async for bucket in _buckets.pack(weights, lambda _: torch.bfloat16, 1 << 20):
         await server.stage_weights(bucket)
     updating = asyncio.create_task(server.apply_staged_weights(2))
     later = await begin(server)
@@ -181,15 +190,13 @@ async def test_the_mode_decides_how_deep_a_sleep_is(start, mode, overrides, slee
 async def test_unmerged_lora_follows_a_base_sync_and_outlasts_sleeps(start, configure, folders):
     overrides = ["model.lora_rank=4", "rollout.checkpoint_engine.backend=naive"]
     server = await start(*overrides, "rollout.logprobs_mode=raw_logprobs")
-    config = configure(*overrides).actor_rollout_ref
-    rollout = get_rollout_class("rollick")(config.rollout, config.model, None, replica_rank=0)
-    rollout._server = AsActor(server)
+    rollout = rollout_of(server, configure(*overrides))
     lora = LoraConfig(r=4, lora_alpha=16, target_modules=["q_proj", "v_proj", "o_proj"])
     model = get_peft_model(load_model(folders["random"]), lora)
     for step in 1, 2:
         for name, weight in model.named_parameters():
             if "lora_" in name:
-                weight.data = (torch.randn_like(weight) / 10).bfloat16().float()
+                weight.data = torch.randn_like(weight) / 10
         # The calls of verl's worker, with the tensors of its FSDP engine.
         options = {"peft_config": lora.to_dict(), "global_steps": step}
         await rollout.release()
@@ -206,6 +213,48 @@ async def test_unmerged_lora_follows_a_base_sync_and_outlasts_sleeps(start, conf
         expected, _ = reference.logprobs(model, PROMPT + output.token_ids, routes)
         reference.assert_close(torch.tensor(output.log_probs), expected[-8:])
         assert output.extra_fields["global_steps"] == step
+
+
+@in_event_loop
+async def test_a_small_step_of_an_adapter_arrives(start, configure, folders):
+    overrides = ["model.lora_rank=4", "rollout.checkpoint_engine.backend=naive"]
+    server = await start(*overrides)
+    rollout = rollout_of(server, configure(*overrides))
+    lora = LoraConfig(r=4, target_modules=["q_proj"])
+    model = get_peft_model(load_model(folders["start"]), lora)
+    names = collect_lora_params(model, layered_summon=False, base_sync_done=True)
+    for value in 0.125, 0.125 + 1e-5:
+        adapter = {name: torch.full_like(one, value) for name, one in names.items()}
+        await rollout.update_weights(adapter.items(), peft_config=lora.to_dict())
+        engine = server._engine
+        assert engine.adapters["policy"] == engine.load_adapter("exact", adapter, lora)
+
+
+@pytest.mark.parametrize("rest", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@in_event_loop
+async def test_a_checkpoints_few_f32_tensors_stay_f32(start, configure, folders, tmp_path, rest):
+    def is_router(name):
+        return name.endswith(".gate.weight")
+
+    folder = shutil.copytree(folders["start"], tmp_path / "model")
+    file = folder / "model.safetensors"
+    stored = {
+        name: one if is_router(name) else one.to(rest) for name, one in load_file(file).items()
+    }
+    save_file(stored, file, {"format": "pt"})
+    server = await start(f"model.path={folder}")
+    rollout = rollout_of(server, configure(f"model.path={folder}"))
+    weights = load_model(folder).state_dict()
+    expected = {
+        name: one if is_router(name) and rest == torch.bfloat16 else one.bfloat16()
+        for name, one in weights.items()
+    }
+    with Engine(folder, weights=expected, threads=1) as engine:
+        for spelling in ".gate.weight", ".gate.base_layer.weight":
+            await rollout.update_weights(
+                (name.replace(".gate.weight", spelling), one) for name, one in weights.items()
+            )
+            assert (await server.status())["fingerprint"] == engine.fingerprint
 
 
 @pytest.mark.parametrize("mode", ["raw", "processed"])

@@ -1,6 +1,6 @@
 """Carries named tensors between processes as buckets of bytes. A tensor may span several."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,18 +27,20 @@ class Bucket:
 
 
 async def pack(
-    weights: AsyncIterator[tuple[str, Any]], dtype: Any, capacity: int
+    weights: AsyncIterator[tuple[str, Any]], dtype_of: Callable[[str], Any], capacity: int
 ) -> AsyncIterator[Bucket]:
-    """Floats become `dtype`. Each tensor is copied at once, since its buffer may be reused.
+    """A float becomes `dtype_of` its name, unless that is None.
 
-    A bucket's data holds only until the next is asked for.
+    Each tensor is copied at once, since its buffer may be reused. A bucket's data holds only until
+    the next is asked for.
     """
     data = torch.empty(capacity, dtype=torch.uint8, device="cpu")
     pieces: list[Piece] = []
     used = 0
     async for name, tensor in weights:
         tensor = tensor.detach()
-        tensor = tensor.to(dtype) if tensor.is_floating_point() else tensor
+        if tensor.is_floating_point():
+            tensor = tensor.to(dtype_of(name) or tensor.dtype)
         source, start = _bytes_of(tensor.contiguous()), 0
         while start < len(source):
             size = min(len(source) - start, capacity - used)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -11,6 +12,7 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.utils import ensure_async_iterator
 
 from . import _buckets, _settings
+from ._checkpoint import common_name
 from ._replica import server_name
 
 # verl's default of 2 GiB, from each of a node's workers at once, would fill Ray's object store.
@@ -57,24 +59,28 @@ class RollickRollout(BaseRollout):  # type: ignore[misc]
                 f"Rollick takes whole tensors, not {wire_format}: choose another "
                 "actor_rollout_ref.rollout.checkpoint_engine.backend"
             )
+        adapter_config = peft_config if base_sync_done else None
+        # Rounding an adapter would lose its small steps.
+        dtype_of = await self._base_dtypes() if adapter_config is None else lambda _: None
         # A worker that died may have left some.
         await self._server.drop_staged_weights.remote()
         try:
-            await self._send(weights)
+            await self._send(weights, dtype_of)
         except BaseException:
             await self._server.drop_staged_weights.remote()
             raise
-        await self._server.apply_staged_weights.remote(
-            global_steps, peft_config if base_sync_done else None
-        )
+        await self._server.apply_staged_weights.remote(global_steps, adapter_config)
 
-    async def _send(self, weights: Any) -> None:
+    async def _base_dtypes(self) -> Callable[[str], Any]:
+        kept, dtype = await self._server.kept_in_f32.remote(), getattr(torch, self.config.dtype)
+        return lambda name: torch.float32 if common_name(name) in kept else dtype
+
+    async def _send(self, weights: Any, dtype_of: Callable[[str], Any]) -> None:
         """Fills the next bucket while the server reads one."""
         mib = min(self.config.checkpoint_engine.update_weights_bucket_megabytes, _MAX_BUCKET_MIB)
-        dtype = getattr(torch, self.config.dtype)
         sent: list[Any] = []
         try:
-            async for bucket in _buckets.pack(ensure_async_iterator(weights), dtype, mib << 20):
+            async for bucket in _buckets.pack(ensure_async_iterator(weights), dtype_of, mib << 20):
                 await asyncio.gather(*sent)
                 sent = [self._server.stage_weights.remote(bucket)]
         finally:

@@ -15,7 +15,7 @@ from verl.workers.rollout.replica import RolloutMode
 from .. import _log
 from .._tensors import import_tensors
 from . import _buckets, _replies
-from ._checkpoint import load_engine
+from ._checkpoint import kept_in_f32, load_engine
 from ._gate import Gate
 from ._sampling import Seeds, sampling_params, unsampled_ids
 
@@ -44,6 +44,7 @@ class RollickServer:
     async def start(self, model_config: Any, settings: dict[str, Any]) -> None:
         model_config = omega_conf_to_dataclass(model_config, dataclass_type=HFModelConfig)
         self._engine = load_engine(model_config, settings)
+        self._kept_in_f32 = kept_in_f32(model_config.local_path, self._config.dtype)
         self._unsampled = unsampled_ids(model_config, self._engine.info.vocab_size)
         # Only a hybrid replica is sent all its weights before it wakes, and not under an adapter.
         is_refilled = self._mode == RolloutMode.HYBRID and not settings.get("enable_lora")
@@ -114,6 +115,9 @@ class RollickServer:
 
     async def stop_profile(self) -> None:
         pass
+
+    async def kept_in_f32(self) -> set[str]:
+        return self._kept_in_f32
 
     async def stage_weights(self, bucket: _buckets.Bucket) -> None:
         await asyncio.to_thread(_buckets.unpack, bucket, self._staged)

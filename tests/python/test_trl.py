@@ -1,5 +1,6 @@
 """The TRL adapter, under the real GRPOTrainer."""
 
+import asyncio
 import copy
 import importlib.util
 import json
@@ -234,6 +235,24 @@ def test_a_base_that_a_sleep_dropped_goes_again(make, pushes, loads):
     trainer.train()
     assert pushes == ["1", "2"] and len(set(loads)) == 3
     assert_no_gap(trainer, 3)
+
+
+def test_a_completion_names_the_step_of_its_adapter(make):
+    trainer = make(max_steps=2, **lora())
+    trainer.train()
+    engine = trainer.rollout_func.engine
+
+    async def streamed():
+        return [output async for output in engine.generate_async([[3, 4]], n=2, max_tokens=2)]
+
+    def versions():
+        outputs = engine.generate([[3, 4]], n=2, max_tokens=2) + asyncio.run(streamed())
+        samples = [sample for output in outputs for sample in output.completions]
+        return {span.version for sample in samples for span in sample.weight_versions}
+
+    assert versions() == {engine.weight_version} == {"1"}
+    engine.update_weights(trainer.model, version="mine")
+    assert versions() == {engine.weight_version} == {"mine"}
 
 
 def test_the_rollouts_engine_is_the_policy_to_its_other_users(make):

@@ -1,7 +1,9 @@
 """Brings the trainer's model to an engine: LoRA as an adapter where it can be, or else merged."""
 
+import contextlib
 import zlib
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from .. import _live_adapter
 from .._engine import Engine
 from .._live_model import GatheredBase, gather_base
+from .._outputs import RequestOutput
 
 ADAPTER = "policy"
 # The most that an engine takes. It only bounds what is loaded, and reserves nothing.
@@ -98,6 +101,18 @@ class _LoraEngine(Engine):
     def weight_version(self) -> str:
         return self.adapter_version or super().weight_version
 
+    def generate(self, *args: Any, **kwargs: Any) -> list[RequestOutput]:
+        labels = self._labels()
+        return [_relabelled(output, labels) for output in super().generate(*args, **kwargs)]
+
+    async def generate_async(
+        self, *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[RequestOutput, None]:
+        labels = self._labels()
+        async with contextlib.aclosing(super().generate_async(*args, **kwargs)) as outputs:
+            async for output in outputs:
+                yield _relabelled(output, labels)
+
     def update_weights(self, weights: Any, *, version: str | None = None) -> None:
         super().update_weights(weights, version=version)
         # They may have the adapter merged, and it must not count twice.
@@ -105,6 +120,17 @@ class _LoraEngine(Engine):
 
     def _adapter_for(self, named: str | None) -> str | None:
         return ADAPTER if named is None and self.adapter_version else named
+
+    def _labels(self) -> dict[str, str]:
+        """From the base's label to the step. A call keeps the adapter that it began with."""
+        return {super().weight_version: self.adapter_version} if self.adapter_version else {}
+
+
+def _relabelled(output: RequestOutput, labels: dict[str, str]) -> RequestOutput:
+    for completion in output.completions:
+        spans = completion.weight_versions
+        spans[:] = [replace(span, version=labels.get(span.version, span.version)) for span in spans]
+    return output
 
 
 def _engine_obstacle(settings: dict[str, Any]) -> str | None:

@@ -15,14 +15,22 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from servers import serve
 
 import rollick
 
-COMMAND = [sys.executable, "-m", "rollick"]
 GRPO = {"n": 8, "max_tokens": 64, "top_p": 0.95, "ignore_eos": True}
+
+
+class Subject(NamedTuple):
+    model: str
+    precision: str
+
+    def command(self, verb: str, *options: str) -> list[str]:
+        program = [sys.executable, "-m", "rollick"]
+        return [*program, verb, self.model, "--precision", self.precision, *options]
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -48,8 +56,9 @@ def prompts(count: int, length: int) -> list[list[int]]:
     return [random.choices(range(1000, 20_000), k=length) for _ in range(count)]
 
 
-def warm_engine(model: str, **settings: Any) -> rollick.Engine:
-    engine = rollick.Engine(model, **settings)
+def warm_engine(subject: Subject, **settings: Any) -> rollick.Engine:
+    settings["precision"] = subject.precision
+    engine = rollick.Engine(subject.model, **settings)
     engine.generate(prompts(1, 8), n=2, max_tokens=4)
     return engine
 
@@ -72,17 +81,17 @@ def peak_growth(work: Callable[[], float]) -> tuple[float, float]:
     return work(), megabytes("VmHWM") - before
 
 
-def sampler(model: str, rounds: int) -> str:
-    with warm_engine(model) as engine:
+def sampler(subject: Subject, rounds: int) -> str:
+    with warm_engine(subject) as engine:
         ratios = in_turns(
             rounds, lambda: grpo_rate(engine), lambda: grpo_rate(engine, temperature=0)
         )
     return f"rate with top-p and logprobs / greedy: {spread(ratios)}"
 
 
-def scale(model: str, rounds: int) -> str:
+def scale(subject: Subject, rounds: int) -> str:
     """The cache holds a fifth of what all the large run's samples would fill."""
-    with warm_engine(model, kv_cache_tokens=13_312) as engine:
+    with warm_engine(subject, kv_cache_tokens=13_312) as engine:
         small = grpo_rate(engine)
         large, _ = peak_growth(lambda: grpo_rate(engine, 80))
         peak = megabytes("VmHWM")
@@ -94,15 +103,15 @@ def scale(model: str, rounds: int) -> str:
     )
 
 
-def scoring(model: str, rounds: int) -> str:
-    with warm_engine(model) as engine:
+def scoring(subject: Subject, rounds: int) -> str:
+    with warm_engine(subject) as engine:
         seconds, growth = peak_growth(lambda: timed(lambda: engine.score(prompts(1, 8000))))
         logits = 8000 * engine.info.vocab_size * 4 / 1e6
     return f"8,000 tokens in {seconds:.1f} s took {growth:.0f} MB; all logits are {logits:.0f} MB"
 
 
-def start(model: str, rounds: int) -> str:
-    command = [*COMMAND, "generate", model, "--prompt", "Why is the sky blue?", "--max-tokens", "1"]
+def start(subject: Subject, rounds: int) -> str:
+    command = subject.command("generate", "--prompt", "Why is the sky blue?", "--max-tokens", "1")
     runs = [
         timed(lambda: subprocess.run(command, check=True, capture_output=True))
         for _ in range(2 * rounds + 1)
@@ -110,12 +119,12 @@ def start(model: str, rounds: int) -> str:
     return f"seconds from launch to exit, for one token: {spread(runs)}"
 
 
-def idle(model: str, rounds: int) -> str:
+def idle(subject: Subject, rounds: int) -> str:
     def cpu_seconds(pid: int) -> float:
         tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
         return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
 
-    with serve([*COMMAND, "serve", model, "--port", "0", "--kv-port", "0"]) as server:
+    with serve(subject.command("serve", "--port", "0", "--kv-port", "0")) as server:
         server.post(
             "/inference/v1/generate", {"token_ids": [1], "sampling_params": {"max_tokens": 4}}
         )
@@ -127,35 +136,35 @@ def idle(model: str, rounds: int) -> str:
         )
 
 
-def rate_in_process(model: str, barrier: Any) -> float:
-    with warm_engine(model) as engine:
+def rate_in_process(subject: Subject, barrier: Any) -> float:
+    with warm_engine(subject) as engine:
         barrier.wait()
         return grpo_rate(engine)
 
 
-def sharing(model: str, rounds: int) -> str:
+def sharing(subject: Subject, rounds: int) -> str:
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(2, context) as pool:
 
         def slowest(count: int) -> float:
             barrier = manager.Barrier(count)
-            return min(pool.map(rate_in_process, [model] * count, [barrier] * count))
+            return min(pool.map(rate_in_process, [subject] * count, [barrier] * count))
 
         ratios = in_turns(rounds, lambda: slowest(2), lambda: slowest(1))
     return f"rate of the slower of two engines on the same cores / of one alone: {spread(ratios)}"
 
 
-def update(model: str, rounds: int) -> str:
+def update(subject: Subject, rounds: int) -> str:
     import ctypes
 
     import torch
     from transformers import AutoModelForCausalLM
 
     def ratios(dtype: Any) -> list[float]:
-        live = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        live = AutoModelForCausalLM.from_pretrained(subject.model, dtype=dtype)
         size = sum(weight.nbytes for weight in live.parameters())
         source, target = torch.ones(2, size, dtype=torch.uint8)
-        with rollick.Engine.from_transformers(live) as engine:
+        with rollick.Engine.from_transformers(live, precision=subject.precision) as engine:
             return in_turns(
                 4 * rounds,
                 lambda: timed(lambda: engine.update_weights(live)),
@@ -174,12 +183,14 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--precision", choices=["exact", "fast"], default="exact")
     parser.add_argument("--only", nargs="+", choices=scenarios, default=list(scenarios))
     parser.add_argument("--rounds", type=int, default=3, help="not for idle, scale or scoring")
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    subject = Subject(args.model, args.precision)
     for name in args.only:
-        print(f"{name}: {scenarios[name](args.model, args.rounds)}", flush=True)
+        print(f"{name}: {scenarios[name](subject, args.rounds)}", flush=True)
 
 
 if __name__ == "__main__":

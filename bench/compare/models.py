@@ -37,7 +37,7 @@ RANDOM = {
         },
     },
 }
-TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt"]
+TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja"]
 
 
 class Model(NamedTuple):

@@ -42,6 +42,7 @@ class Peer(NamedTuple):
     title: str
     version: str
     install: Callable[[Cache, Model], Installed]
+    gives_logprobs: bool = True
 
 
 def convert(
@@ -143,6 +144,9 @@ PEERS = {
         "CTranslate2", pinned(REQUIREMENTS / "ctranslate2.txt", "ctranslate2"), ctranslate2
     ),
     "deepspeed": Peer(
-        "DeepSpeed", pinned(REQUIREMENTS.parents[1] / "requirements.txt", "deepspeed"), deepspeed
+        "DeepSpeed",
+        pinned(REQUIREMENTS.parents[1] / "requirements.txt", "deepspeed"),
+        deepspeed,
+        gives_logprobs=False,
     ),
 }

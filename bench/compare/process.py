@@ -1,12 +1,14 @@
 """Runs child processes with telemetry off, and says why one failed."""
 
 import contextlib
+import json
 import os
 import re
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 Command = Sequence[str | Path]
 
@@ -28,6 +30,15 @@ ENVIRONMENT = {
 
 class Failure(Exception):
     """Its message is the cause, in one line."""
+
+
+def log_of(logs: Path, step: str, engine: str) -> Path:
+    return logs / f"{step}-{'-'.join(engine.lower().replace(',', '').split())}.log"
+
+
+def json_lines(log: Path, first_key: str) -> list[Any]:
+    lines = log.read_text(errors="replace").splitlines()
+    return [json.loads(line) for line in lines if line.startswith(f'{{"{first_key}"')]
 
 
 def last_words(output: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,9 @@ from . import process
 from .engines import Setup
 from .machine import Disturbance
 from .results import Results, Run
+from .rollouts import Rollick
+from .variants import Variant
+from .workloads import Request
 
 # Takes workloads and a log file. Yields a `workload` and its `rate`, or its `failure`, for each.
 Turn = Callable[[list[str], Path], Iterator[dict[str, Any]]]
@@ -18,23 +21,18 @@ Turn = Callable[[list[str], Path], Iterator[dict[str, Any]]]
 ROLLICK_SMOKE = ["single", "prefill"]
 
 
-def json_lines(log: Path, first_key: str) -> list[Any]:
-    lines = log.read_text(errors="replace").splitlines()
-    return [json.loads(line) for line in lines if line.startswith(f'{{"{first_key}"')]
-
-
 def failed_turn(cause: str) -> Turn:
     return lambda workloads, _: ({"workload": name, "failure": cause} for name in workloads)
 
 
-def rollick_turn(binary: Path, model: Path, threads: int, smoke: bool) -> Turn:
+def rollick_turn(rollick: Rollick, variant: Variant, smoke: bool) -> Turn:
     def turn(workloads: list[str], log: Path) -> Iterator[dict[str, Any]]:
         if smoke and not (workloads := [name for name in workloads if name in ROLLICK_SMOKE]):
             return
-        options = ["--device", "cpu", "--threads", str(threads), "--workload", ",".join(workloads)]
+        options = ["--json", "--workload", ",".join(workloads), *variant.options]
         try:
-            process.run([binary, "bench", model, "--json", *options], log)
-            if not (reports := json_lines(log, "device")):
+            process.run(rollick.command("bench", *options), log)
+            if not (reports := process.json_lines(log, "device")):
                 raise process.Failure(f"it printed no report; see {log}")
         except process.Failure as failure:
             yield from failed_turn(str(failure))(workloads, log)
@@ -45,15 +43,15 @@ def rollick_turn(binary: Path, model: Path, threads: int, smoke: bool) -> Turn:
     return turn
 
 
-def peer_turn(python: Path, setup: Setup, smoke: bool) -> Turn:
+def peer_turn(python: Path, setup: Setup, smoke: bool, tail: Sequence[Request] = ()) -> Turn:
     def turn(workloads: list[str], log: Path) -> Iterator[dict[str, Any]]:
-        arguments = [json.dumps(setup), json.dumps(smoke), *workloads]
+        arguments = [json.dumps(setup), json.dumps(smoke), json.dumps(tail), *workloads]
         cause = f"it printed no rate; see {log}"
         try:
             process.run([python, "-m", "compare.worker", *arguments], log)
         except process.Failure as failure:
             cause = str(failure)
-        rows = json_lines(log, "workload")
+        rows = process.json_lines(log, "workload")
         yield from rows
         if left := workloads[len(rows) :]:
             yield {"workload": left[0], "failure": cause}
@@ -75,7 +73,7 @@ def play_round(number: int, turns: dict[str, Turn], results: Results, logs: Path
         if not due[engine]:
             continue
         disturbance = Disturbance()
-        log = logs / f"round-{number}-{'-'.join(engine.lower().split())}.log"
+        log = process.log_of(logs, f"round-{number}", engine)
         rows = list(turns[engine](due[engine], log))
         for row in rows:
             run = Run(number, engine, disturbance=disturbance.share(), **row)

@@ -1,12 +1,15 @@
-"""A module for each peer. Its `start` is a context manager that loads a model for a workload."""
+"""A module for each peer. Its `start` is a context manager that loads a model for a batch.
+
+A peer that may compute in bf16 also has `computes_in_bf16`.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..workloads import Request
+from ..workloads import Request, Sample
 
-# Answers all the requests, and returns the lengths of each one's samples.
-Generate = Callable[[list[Request]], list[list[int]]]
+# Answers all the requests, and returns each one's samples.
+Generate = Callable[[list[Request]], list[list[Sample]]]
 
 
 class Setup(NamedTuple):

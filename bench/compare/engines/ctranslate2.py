@@ -8,7 +8,7 @@ from typing import Any
 
 import ctranslate2
 
-from ..workloads import TEMPERATURE, TOP_P, Request
+from ..workloads import TEMPERATURE, Request, Sample
 from . import Generate, Setup
 
 
@@ -20,12 +20,16 @@ def start(setup: Setup, workload: list[Request]) -> Iterator[Generate]:
     )
     vocabulary = json.loads(Path(setup.model, "vocabulary.json").read_bytes())
 
-    def generate(requests: list[Request]) -> list[list[int]]:
-        (n,) = {request.n for request in requests}
+    def generate(requests: list[Request]) -> list[list[Sample]]:
+        ((n, top_p, eos_ids),) = {(r.n, r.top_p, tuple(r.eos_ids)) for r in requests}
         lengths = [request.new_tokens for request in requests]
+        logprobs: list[list[float]] = [[] for _ in requests]
 
         def is_last(token: Any) -> bool:
-            return bool(token.step + 1 >= lengths[token.batch_id])
+            # Only a callback sees each token's logprob, which is that of the raw logits.
+            row: int = token.batch_id
+            logprobs[row].append(token.log_prob)
+            return len(logprobs[row]) >= lengths[row]
 
         results = generator.generate_batch(
             [[vocabulary[token] for token in request.prompt] for request in requests],
@@ -33,14 +37,18 @@ def start(setup: Setup, workload: list[Request]) -> Iterator[Generate]:
             include_prompt_in_result=False,
             max_length=max(lengths),
             # A call takes one length, but this ends a row early, so all can share a batch.
-            callback=is_last if len(set(lengths)) > 1 else None,
-            end_token=[],
+            callback=is_last if n == 1 else None,
+            end_token=list(eos_ids),
+            return_end_token=True,
             num_hypotheses=n,
             sampling_temperature=TEMPERATURE,
             sampling_topk=0,
-            sampling_topp=TOP_P,
+            sampling_topp=top_p,
             return_scores=True,
         )
-        return [[len(sample) for sample in result.sequences_ids] for result in results]
+        return [
+            [Sample(tokens, own) for tokens in result.sequences_ids]
+            for result, own in zip(results, logprobs, strict=True)
+        ]
 
     yield generate

@@ -12,13 +12,14 @@ from deepspeed.runtime.rollout import HybridEngineRollout, RolloutRequest, Sampl
 from deepspeed.runtime.rollout.hybrid_engine_rollout import HybridEngineRolloutConfig
 from transformers import AutoModelForCausalLM
 
-from ..workloads import Request
+from ..workloads import Request, Sample
 from . import Generate, Setup
 
 
-def generate_alike(model: Any, requests: list[Request]) -> list[list[int]]:
+def generate_alike(model: Any, requests: list[Request]) -> list[list[Sample]]:
     """The requests differ only in their prompts' ids."""
-    prompt, n, new_tokens = requests[0]
+    prompt, n, new_tokens, top_p, eos_ids = requests[0]
+    model.generation_config.eos_token_id = list(eos_ids) or None
     config = HybridEngineRolloutConfig(continuous_cache_capacity=len(prompt) + new_tokens)
     # These paths use nothing of a training engine but its model. Neither shares a prefill.
     rollout = HybridEngineRollout(SimpleNamespace(module=model), TOKENIZER, config)
@@ -26,12 +27,14 @@ def generate_alike(model: Any, requests: list[Request]) -> list[list[int]]:
     # Continuous batching refuses linear attention, which leaves the path through `generate`.
     continuous = "linear_attention" not in (getattr(model.config, "layer_types", None) or [])
     rows = len(prompts) if continuous else None
-    sampling = SamplingConfig(new_tokens, continuous_batch_size=rows, **SAMPLING)
+    sampling = SamplingConfig(new_tokens, continuous_batch_size=rows, **SAMPLING | {"top_p": top_p})
     batch = rollout.generate(RolloutRequest(prompts, torch.ones_like(prompts)), sampling)
-    if not continuous:
-        # No row ends early, and this path's mask would hide a sampled padding token.
-        return [[batch.input_ids.shape[1] - len(prompt)] * n for _ in requests]
-    return list(batch.attention_mask[:, len(prompt) :].sum(dim=1).view(-1, n).tolist())
+    tokens = batch.input_ids[:, len(prompt) :].tolist()
+    # The other path's mask would hide a sampled padding token, and only a lone row ends early.
+    if continuous:
+        lengths = batch.attention_mask[:, len(prompt) :].sum(dim=1).tolist()
+        tokens = [row[:length] for row, length in zip(tokens, lengths, strict=True)]
+    return [list(map(Sample, tokens[first : first + n])) for first in range(0, len(tokens), n)]
 
 
 @contextlib.contextmanager
@@ -39,9 +42,9 @@ def start(setup: Setup, workload: list[Request]) -> Iterator[Generate]:
     torch.set_num_threads(setup.threads)
     model: Any = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32)
     model.eval()
-    model.generation_config.eos_token_id = model.config.eos_token_id = None
+    model.config.eos_token_id = None
 
-    def generate(requests: list[Request]) -> list[list[int]]:
+    def generate(requests: list[Request]) -> list[list[Sample]]:
         # A call takes one length.
         calls = itertools.groupby(requests, lambda request: request.new_tokens)
         return [made for _, alike in calls for made in generate_alike(model, list(alike))]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import re
 import subprocess
@@ -14,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..workloads import TEMPERATURE, TOP_P, WARM_UP, Request
+from ..workloads import TEMPERATURE, WARM_UP, Request, Sample
 from . import Generate, Setup
 
 SLOT_TOKENS = 1280
@@ -25,10 +26,12 @@ HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def command(setup: Setup, workload: list[Request]) -> list[str]:
     rows = sum(request.n for request in workload)
     slots = max(rows, *(group.rows for group in WARM_UP))
+    # A slot that fills up ends its sample early.
+    context = max(SLOT_TOKENS, *(len(r.prompt) + r.new_tokens + 1 for r in workload))
     return [
         *[setup.server, "--model", setup.model, "--host", "127.0.0.1", "--port", "0"],
         *["--threads", str(setup.threads), "--threads-http", str(slots + 6)],
-        *["--parallel", str(slots), "--ctx-size", str(slots * SLOT_TOKENS)],
+        *["--parallel", str(slots), "--ctx-size", str(slots * context)],
         *["--flash-attn", "on", "--cache-ram", "0"],
         # Copies of a recurrent state, which only a later request with the same prefix could use.
         *["--ctx-checkpoints", "0"],
@@ -48,7 +51,14 @@ def wait_until_ready(server: subprocess.Popen[bytes], log: Path) -> str:
     raise RuntimeError(f"llama-server ended with status {server.returncode}: {last_words}")
 
 
-def complete(url: str, request: Request) -> list[int]:
+def sample(reply: dict[str, Any]) -> Sample:
+    # A token that ends inside a character gets no entry, so later entries are out of step.
+    pairs = zip(reply["tokens"], reply.get("completion_probabilities", []), strict=False)
+    aligned = itertools.takewhile(lambda pair: pair[0] == pair[1]["id"], pairs)
+    return Sample(reply["tokens"], [entry["logprob"] for _, entry in aligned])
+
+
+def complete(url: str, request: Request) -> list[Sample]:
     body = {
         "prompt": request.prompt,
         "n_cmpl": request.n,
@@ -56,9 +66,9 @@ def complete(url: str, request: Request) -> list[int]:
         # The default chain has top-k and min-p as well.
         "samplers": ["top_p", "temperature"],
         "temperature": TEMPERATURE,
-        "top_p": TOP_P,
-        "ignore_eos": True,
-        # The least that gives the sampled token's logprob.
+        "top_p": request.top_p,
+        "ignore_eos": not request.eos_ids,
+        # The least that gives the sampled token's logprob, which comes from the raw logits.
         "n_probs": 1,
         "return_tokens": True,
     }
@@ -69,7 +79,7 @@ def complete(url: str, request: Request) -> list[int]:
             reply: Any = json.load(response)
     except urllib.error.HTTPError as error:
         raise RuntimeError(f"{error}: {error.read().decode(errors='replace')}") from error
-    return [len(sample["tokens"]) for sample in (reply if request.n > 1 else [reply])]
+    return list(map(sample, reply if request.n > 1 else [reply]))
 
 
 @contextlib.contextmanager

@@ -10,10 +10,16 @@ import numpy
 import openvino
 import openvino_genai as genai
 
-from ..workloads import TEMPERATURE, TOP_P, Request
+from ..workloads import TEMPERATURE, Request, Sample
 from . import Generate, Setup
 
 BLOCK_TOKENS, SPARE_BLOCKS = 32, 16
+
+
+def computes_in_bf16() -> bool:
+    return bool(
+        openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino.Type.bf16
+    )
 
 
 def sampling(request: Request) -> Any:
@@ -21,8 +27,10 @@ def sampling(request: Request) -> Any:
     return genai.GenerationConfig(
         do_sample=True,
         temperature=TEMPERATURE,
-        top_p=TOP_P,
-        ignore_eos=True,
+        top_p=request.top_p,
+        ignore_eos=not request.eos_ids,
+        stop_token_ids=set(request.eos_ids),
+        # They come from the raw logits.
         logprobs=1,
         max_new_tokens=request.new_tokens,
         num_return_sequences=request.n,
@@ -36,8 +44,8 @@ def start(setup: Setup, workload: list[Request], **more: str) -> Iterator[Genera
     scheduler.max_num_batched_tokens = 2048
     # Room for every sample, so that the cache neither grows nor preempts while it is timed.
     scheduler.num_kv_blocks = SPARE_BLOCKS + sum(
-        n * math.ceil((len(prompt) + new_tokens) / BLOCK_TOKENS)
-        for prompt, n, new_tokens in workload
+        request.n * math.ceil((len(request.prompt) + request.new_tokens) / BLOCK_TOKENS)
+        for request in workload
     )
     properties = {
         "INFERENCE_NUM_THREADS": setup.threads,
@@ -53,10 +61,13 @@ def start(setup: Setup, workload: list[Request], **more: str) -> Iterator[Genera
         prompt = openvino.Tensor(numpy.array([request.prompt], dtype=numpy.int64))
         return pipeline.add_request(next(ids), prompt, sampling(request))
 
-    def generate(requests: list[Request]) -> list[list[int]]:
+    def generate(requests: list[Request]) -> list[list[Sample]]:
         handles = [submit(request) for request in requests]
         while pipeline.has_non_finished_requests():
             pipeline.step()
-        return [[len(sample.generated_ids) for sample in handle.read_all()] for handle in handles]
+        return [
+            [Sample(out.generated_ids, out.generated_log_probs) for out in handle.read_all()]
+            for handle in handles
+        ]
 
     yield generate

@@ -12,8 +12,11 @@ test: export ROLLICK_REQUIRE_NVRTC = 1
 test: export CUDA_VISIBLE_DEVICES =
 test: lint develop $(VENV)/transformers4 $(VENV)/verl
 	cargo test $(CARGO_FLAGS)
-	ROLLICK_TEST_MODEL=mixture cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
 	ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
+	ROLLICK_TEST_PRECISION=fast ROLLICK_TEST_SPECULATION=always cargo test $(CARGO_FLAGS) --test engine
+	ROLLICK_TEST_PRECISION=fast ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
+	ROLLICK_TEST_SPECULATION=always ROLLICK_TEST_MODEL=mixture cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
+	ROLLICK_TEST_SPECULATION=always-wrong cargo test $(CARGO_FLAGS) --test engine -- adapters:: control:: handoff::
 	ROLLICK_TEST_DEVICE=cuda-emulator cargo test $(CARGO_FLAGS) --test engine
 	ROLLICK_TEST_DEVICE=cuda-emulator:reverse cargo test $(CARGO_FLAGS) --test engine
 	$(BIN)/pytest
@@ -62,7 +65,7 @@ bench: $(VENV)/installed
 	cargo build --locked --release
 	$(BIN)/python bench/compare_peers.py $(BENCH_FLAGS)
 
-# The accuracy tests of two published models with over a billion parameters.
+# The accuracy tests of the published models with over a billion parameters.
 .PHONY: test-large
 test-large: develop
 	ROLLICK_TEST_LARGE_MODELS=1 $(BIN)/pytest -s tests/test_accuracy.py -k large

@@ -52,11 +52,11 @@ def logprobs(model, ids, routes=None):
     return logits.log_softmax(-1).gather(-1, ids[0, 1:, None])[:, 0], seen
 
 
-def roll_out(folder, prompt, new_tokens):
+def roll_out(folder, prompt, new_tokens, precision="exact"):
     """The prompt and a sample, their logprobs, and their routed experts if the model has any."""
     is_mixture = "num_experts_per_tok" in Path(folder, "config.json").read_text()
     flags = ["--enable-return-routed-experts"] * is_mixture
-    with serve(folder, "--device", "cpu", *flags) as server:
+    with serve(folder, "--device", "cpu", "--precision", precision, *flags) as server:
         got = server.score(prompt)
         reply = server.generate(prompt, max_tokens=new_tokens, ignore_eos=True, logprobs=0, seed=0)
     choice, routes = reply["choices"][0], None
@@ -99,3 +99,16 @@ def assert_matches_transformers(folder, prompt, new_tokens=40, loader=AutoModelF
     # Left to its own routers, transformers must agree up to the first flip.
     agreed = int((flips.any(1).cumsum(0) == 0).sum())
     assert_close(got[:agreed], logprobs(model, ids)[0][:agreed])
+
+
+def assert_fast_is_far_closer_than_bf16(folder, prompt, new_tokens=40):
+    """Each side takes its own experts, so a flipped one counts as an error."""
+    ids, got, _ = roll_out(folder, prompt, new_tokens, "fast")
+    expected, rounded = (
+        logprobs(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), ids)[0]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    fast, bf16 = ((values - expected).abs() for values in (got, rounded))
+    print(f"fast: mean error {fast.mean():.1e}, worst {fast.max():.1e}")
+    print(f"bf16: mean error {bf16.mean():.1e}, worst {bf16.max():.1e}")
+    assert fast.mean() < bf16.mean() / 5

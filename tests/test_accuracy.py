@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import ROOT, serve
 from huggingface_hub import snapshot_download
-from reference import assert_matches_transformers
+from reference import assert_fast_is_far_closer_than_bf16, assert_matches_transformers
 from safetensors.torch import load_file, save_file
 from tiny_models import (
     DELTA_NET,
@@ -49,28 +49,44 @@ GEMMA = {
 }
 
 
-def assert_matches_past_1000_tokens(model):
+def prose(model, length):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
-    prompt = tokenizer.encode((ROOT / "LICENSE").read_text())[:1200]
-    assert len(prompt) == 1200
-    assert_matches_transformers(model, prompt, new_tokens=100)
+    prompt = tokenizer.encode((ROOT / "LICENSE").read_text())[:length]
+    assert len(prompt) == length
+    return prompt
 
 
 def test_a_real_model(real_model):
-    assert_matches_past_1000_tokens(real_model)
+    assert_matches_transformers(real_model, prose(real_model, 1200), new_tokens=100)
 
 
-@pytest.mark.skipif(
+def test_a_real_model_in_fast(real_model):
+    assert_fast_is_far_closer_than_bf16(real_model, prose(real_model, 100), new_tokens=100)
+
+
+large = pytest.mark.skipif(
     not os.environ.get("ROLLICK_TEST_LARGE_MODELS"),
     reason="it downloads 3 GB; `make test-large` runs it",
 )
-@pytest.mark.parametrize(
-    "name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMo-2-0425-1B-Instruct"]
-)
+LARGE_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def download(name):
+    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+
+
+@large
+@pytest.mark.parametrize("name", [LARGE_MIXTURE, "allenai/OLMo-2-0425-1B-Instruct"])
 def test_a_large_real_model(name):
-    assert_matches_past_1000_tokens(
-        snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-    )
+    model = download(name)
+    assert_matches_transformers(model, prose(model, 1200), new_tokens=100)
+
+
+@large
+@pytest.mark.parametrize("name", [LARGE_MIXTURE, "HuggingFaceTB/SmolLM2-1.7B-Instruct"])
+def test_a_large_real_model_in_fast(name):
+    model = download(name)
+    assert_fast_is_far_closer_than_bf16(model, prose(model, 100), new_tokens=100)
 
 
 FAMILIES = {
@@ -146,6 +162,11 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tiny_model_of_each_family(tmp_path, family):
     assert_matches_transformers(save_tiny(tmp_path, **FAMILIES[family]), PROMPT)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tiny_model_of_each_family_in_fast(tmp_path, family):
+    assert_fast_is_far_closer_than_bf16(save_tiny(tmp_path, **FAMILIES[family]), PROMPT)
 
 
 def test_every_spelling_of_a_config_gives_the_same_logprobs(tmp_path):

@@ -18,8 +18,9 @@ PROMPT = [*range(1, 30)]
 PARAMS = {"seed": 5, "max_tokens": 8, "logprobs": 2, "ignore_eos": True}
 
 
-def test_a_short_soak_meets_every_fault_and_finds_nothing_wrong():
-    tally = soak(seconds=6, seed=0)
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_a_short_soak_meets_every_fault_and_finds_nothing_wrong(precision):
+    tally = soak(seconds=4, seed=0, precision=precision)
     assert all(tally[name] for name in REQUIRED)
 
 

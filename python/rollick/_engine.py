@@ -33,6 +33,8 @@ class Engine:
         model: str | os.PathLike[str],
         *,
         device: str = "auto",
+        precision: Literal["exact", "fast"] | None = None,
+        speculation: Literal["auto", "lookup", "off"] = "auto",
         threads: int | None = None,
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
@@ -52,6 +54,8 @@ class Engine:
         settings = {
             # A torch.device prints as its name.
             "device": str(device),
+            "precision": precision,
+            "speculation": speculation,
             "threads": threads,
             "max_num_seqs": max_num_seqs,
             "max_num_batched_tokens": max_num_batched_tokens,

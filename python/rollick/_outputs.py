@@ -121,6 +121,8 @@ class Stats:
     preemptions: int
     prefix_cache_queries: int
     prefix_cache_hits: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def request_output(fields: dict[str, Any]) -> RequestOutput:

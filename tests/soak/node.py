@@ -1,6 +1,7 @@
 """One server of the pair, across its restarts, and the faults that it has been through."""
 
 import contextlib
+import itertools
 import math
 import signal
 import time
@@ -21,7 +22,11 @@ FLAGS = [
     *("--kv-cache-tokens", "512", "--max-num-seqs", "16", "--max-num-batched-tokens", "64"),
     *("--host", HOST, "--kv-port", "0", "--kv-peers", HOST, "--kv-lease-seconds", "1"),
 ]
+# Each start of a server takes the next.
+SPECULATION = ("always", "always-wrong", "off", "auto", "lookup")
 COUNTERS = {
+    "drafted tokens": "vllm:spec_decode_num_draft_tokens_total",
+    "accepted tokens": "vllm:spec_decode_num_accepted_tokens_total",
     "preemptions": "vllm:num_preemptions_total",
     "transfers": "rollick:kv_transfer_seconds_count",
     "failed transfers": "rollick:kv_transfer_failures_total",
@@ -39,8 +44,11 @@ class Fault:
 
 
 class Node:
-    def __init__(self, name: str, checkpoints: Path, version: str) -> None:
-        self.name, self.checkpoints = name, checkpoints
+    def __init__(
+        self, name: str, checkpoints: Path, version: str, precision: str = "exact"
+    ) -> None:
+        self.name, self.checkpoints, self.precision = name, checkpoints, precision
+        self._speculation = itertools.cycle(SPECULATION)
         self.faults: list[Fault] = []
         self._past: Counter[str] = Counter()
         self._running = contextlib.ExitStack()
@@ -48,6 +56,7 @@ class Node:
 
     def _start(self, version: str) -> None:
         flags = FLAGS + adapter_flags(self.checkpoints)
+        flags += ["--precision", self.precision, "--speculation", next(self._speculation)]
         started = serve(self.checkpoints / version, *flags, "--weight-version", version)
         self.server, self.version = self._running.enter_context(started), version
 

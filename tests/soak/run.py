@@ -20,6 +20,7 @@ REQUIRED = [
     *("preemptions", "transfers", "failed transfers", "prefix hits", "multi-version samples"),
     *("aborted by id", "aborted by a pause", "left", "cut by a kill", "kills"),
     *("adapter swaps", "samples with an adapter", "answered on /generate"),
+    *("drafted tokens", "accepted tokens"),
 ]
 # A short run goes on for this many rounds at most, to meet all that is required.
 MAX_SHORT_ROUNDS = 30
@@ -44,17 +45,18 @@ def run_round(rng: random.Random, survivor: Node, victim: Node, replayer: Replay
     return tally + traffic.tally()
 
 
-def soak(seconds: float, seed: int) -> Counter[str]:
+def soak(seconds: float, seed: int, precision: str) -> Counter[str]:
     """Raises at the first thing that is wrong. Prints a line a round, and a summary."""
     rng, began = random.Random(seed), time.monotonic()
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         save_versions(root)
         flags = ["--device", "cpu", "--threads", "1", *adapter_flags(root)]
+        flags += ["--precision", precision, "--speculation", "off"]
         quiet = {name: serve(root / name, *flags) for name in VERSIONS}
         replayer = Replayer({name: stack.enter_context(server) for name, server in quiet.items()})
         survivor, victim = (
-            stack.enter_context(contextlib.closing(Node(name, root, VERSIONS[0])))
+            stack.enter_context(contextlib.closing(Node(name, root, VERSIONS[0], precision)))
             for name in ("the survivor", "the victim")
         )
         with survivor.server.send("/health") as connection:

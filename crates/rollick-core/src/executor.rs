@@ -5,6 +5,9 @@ use std::sync::Arc;
 
 use crate::{Adapter, BLOCK_SIZE, BlockId, KvStore, Noise, Selection, Token};
 
+/// The most tokens that are drafted for a sample at a time.
+pub const MAX_DRAFTS: usize = 8;
+
 /// The place, below `max_num_seqs`, where an executor keeps a running sample's selector state.
 pub type Slot = usize;
 
@@ -39,6 +42,9 @@ pub struct Capacity {
     pub max_in_flight: usize,
     /// The most [`StepPlan::steps`] may be.
     pub decode_steps: usize,
+    /// Above zero, the executor speculates: it gives a plan of several steps as many as it can check in
+    /// one pass, and such a plan has at most this many samples. It then has one plan in flight.
+    pub drafted_samples: usize,
     /// The blocks that one sample's recurrent state takes. Zero if the model has none.
     pub state_blocks: usize,
     /// The expert ids that [`StepOutput::routes`] has for each row. Zero if they are not recorded.
@@ -48,7 +54,14 @@ pub struct Capacity {
 impl Capacity {
     /// One plan of one step at a time, for a model with neither state nor routes.
     pub fn plain(kv_blocks: usize) -> Self {
-        Self { kv_blocks, max_in_flight: 1, decode_steps: 1, state_blocks: 0, routes_per_row: 0 }
+        Self {
+            kv_blocks,
+            max_in_flight: 1,
+            decode_steps: 1,
+            drafted_samples: 0,
+            state_blocks: 0,
+            routes_per_row: 0,
+        }
     }
 
     /// The blocks that a lone sample may need beside its own KV: its state, the snapshot that it
@@ -109,6 +122,8 @@ pub struct SlotInit {
     pub slot: Slot,
     pub selection: Arc<Selection>,
     pub seed: u64,
+    /// Equal for samples of one prompt that may share its KV.
+    pub group: u64,
     pub prompt: Arc<[u32]>,
     /// What the sample had generated when it was preempted.
     pub output: Vec<u32>,
@@ -160,6 +175,9 @@ pub struct StepOutput {
     /// Zero to [`StepPlan::steps`] tokens for each pick.
     pub picks: Vec<Vec<Result<Token, NonFinite>>>,
     pub scores: Vec<Result<Token, NonFinite>>,
+    /// If the executor speculates, how many tokens it drafted for each pick. All but the last of a
+    /// pick's tokens were drafts.
+    pub drafts: Vec<usize>,
     /// The experts of each row of each step, [`Capacity::routes_per_row`] at a time.
     pub routes: Vec<u16>,
     /// The steps were replays of a captured graph.

@@ -3,6 +3,7 @@
 mod adapter;
 mod executor;
 mod kv;
+mod lookup;
 mod noise;
 mod output;
 mod params;
@@ -15,10 +16,11 @@ mod state;
 
 pub use adapter::Adapter;
 pub use executor::{
-    BlockCopy, Capacity, Ceilings, Chunk, Executor, ExecutorError, NonFinite, Pick, Score, Slot,
-    SlotInit, StepOutput, StepPlan,
+    BlockCopy, Capacity, Ceilings, Chunk, Executor, ExecutorError, MAX_DRAFTS, NonFinite, Pick,
+    Score, Slot, SlotInit, StepOutput, StepPlan,
 };
 pub use kv::{KvLayout, KvStore};
+pub use lookup::{Guess, Lookup};
 pub use noise::{MAX_SAFE_SEED, Noise, derive_seed};
 pub use output::{Finish, FinishReason, Logprob, StopReason, Token};
 pub use params::{LogprobsMode, SamplingParams};

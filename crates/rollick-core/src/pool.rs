@@ -29,6 +29,10 @@ impl PrefixKey {
         Self(blake3::keyed_hash(adapter.as_bytes(), salt.as_bytes()))
     }
 
+    pub fn short(&self) -> u64 {
+        u64::from_le_bytes(*self.0.as_bytes().first_chunk().expect("it has 32 bytes"))
+    }
+
     /// The key of this prefix followed by at most a block of `tokens`.
     pub fn extend(&self, tokens: impl Iterator<Item = u32>) -> Self {
         let mut bytes = [0; 4 * BLOCK_SIZE];

@@ -278,6 +278,11 @@ impl Sequence {
         Some(Finish { reason: FinishReason::Stop, stop_reason })
     }
 
+    /// See [`SlotInit::group`](crate::SlotInit::group).
+    pub fn group(&mut self) -> u64 {
+        self.key_at(self.request.prompt.len()).short()
+    }
+
     /// The key of its first `position` tokens.
     fn key_at(&mut self, position: usize) -> PrefixKey {
         let (key, rest) =

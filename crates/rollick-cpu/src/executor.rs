@@ -2,20 +2,25 @@
 
 use std::sync::Arc;
 
-use rollick_core::{BLOCK_SIZE, Capacity, Executor, ExecutorError, KvStore, StepOutput, StepPlan};
+use rollick_core::{
+    BLOCK_SIZE, Capacity, Executor, ExecutorError, KvStore, MAX_DRAFTS, StepOutput, StepPlan,
+};
 use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Vector};
 
-use crate::NUMERICS;
 use crate::kv::{KvCache, Layout};
 use crate::matrix::Matrix;
 use crate::memory::{Arena, CpuError, total_memory};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, with_simd};
+use crate::speculation::Speculator;
 use crate::step::{self, Weights, Workspace};
+use crate::{Precision, Speculation};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CpuConfig {
     pub isa: Isa,
+    pub precision: Precision,
+    pub speculation: Speculation,
     /// `None` is one for each physical core.
     pub threads: Option<usize>,
     pub max_num_seqs: usize,
@@ -40,7 +45,7 @@ pub fn executor(
         let cause = format!("there are {} MB in all", memory / 1_000_000);
         return Err(CpuError::Memory { purpose: "the weights", bytes, cause });
     }
-    let layout = Layout::new(model);
+    let layout = Layout::new(model, config.precision);
     let mut capacity = Capacity { state_blocks: layout.state_blocks(), ..Capacity::plain(0) };
     let longest = config.max_model_len.div_ceil(BLOCK_SIZE) + capacity.reserved_blocks();
     let fillable = config.max_num_seqs.saturating_mul(longest);
@@ -60,12 +65,19 @@ pub fn executor(
 
     let mut pool = Pool::new(config.threads)?;
     let arena = &mut Arena::default();
-    let mut decoder = weights.try_map(|linear| Matrix::zeros(linear, arena), |_| Ok(Vec::new()))?;
+    let mut decoder = weights
+        .try_map(|linear| Matrix::zeros(linear, config.precision, arena), |_| Ok(Vec::new()))?;
     with_simd!(config.isa, |s| {
         write(s, &mut decoder, weights, &mut pool)?;
         let space = Workspace::new(s, model, config, pool, cache)?;
         capacity.routes_per_row = space.routes_per_row;
-        Ok(Box::new(CpuExecutor { decoder, space, capacity, output: None }))
+        let spare = memory.saturating_sub(bytes + kv_blocks.saturating_mul(layout.block_bytes()));
+        let speculator = Speculator::new(model, &decoder, config, space.pool.threads(), spare);
+        if let Some(speculator) = &speculator {
+            (capacity.decode_steps, capacity.drafted_samples) =
+                (1 + MAX_DRAFTS, speculator.max_samples());
+        }
+        Ok(Box::new(CpuExecutor { decoder, space, speculator, capacity, output: None }))
     })
 }
 
@@ -84,6 +96,7 @@ fn write<S: Simd>(
 struct CpuExecutor<S> {
     decoder: Weights,
     space: Workspace<S>,
+    speculator: Option<Speculator>,
     capacity: Capacity,
     output: Option<StepOutput>,
 }
@@ -94,7 +107,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
     }
 
     fn numerics(&self) -> String {
-        NUMERICS.into()
+        self.space.cache.layout.precision.numerics().into()
     }
 
     fn describe(&self) -> String {
@@ -103,7 +116,11 @@ impl<S: Simd> Executor for CpuExecutor<S> {
     }
 
     fn submit(&mut self, plan: &StepPlan) -> Result<(), ExecutorError> {
-        self.output = Some(step::run(&mut self.space, &self.decoder, plan));
+        self.space.begin(plan);
+        self.output = Some(match &mut self.speculator {
+            Some(speculator) => speculator.run(&mut self.space, &self.decoder, plan),
+            None => step::run(&mut self.space, &self.decoder, None, plan),
+        });
         Ok(())
     }
 
@@ -118,10 +135,12 @@ impl<S: Simd> Executor for CpuExecutor<S> {
 
 impl<S: Simd> ModelExecutor for CpuExecutor<S> {
     fn write_weights(&mut self, update: &Decoder<Linear, Vector>) -> Result<(), ExecutorError> {
+        self.speculator.iter_mut().for_each(Speculator::drop_copy);
         Ok(write(self.space.s, &mut self.decoder, update, &mut self.space.pool)?)
     }
 
     fn sleep(&mut self, keep_weights: bool) -> Result<(), ExecutorError> {
+        self.speculator.iter_mut().for_each(Speculator::drop_copy);
         let mut arena = Arena::default();
         for matrix in self.decoder.linears_mut().filter(|_| !keep_weights) {
             matrix.words.release(&mut arena)?;

@@ -1,15 +1,20 @@
-//! The paged KV cache, in f32.
+//! The paged KV cache.
 //!
 //! A block holds a tile for each layer and KV head. A tile's keys and values are both panels of a
 //! product: keys as `[dimension][token]`, values as `[16 dimensions][token][dimension]`.
+//!
+//! In the fast precision they are i16. A word then holds two dimensions of a key, or one dimension of
+//! two tokens' values, and the keys are followed by a vector of their scales and one of the values'.
 //!
 //! The tiles of other blocks hold the pages of recurrent states, which state.rs lays out.
 
 use rollick_core::{BLOCK_SIZE, BlockCopy, BlockId, ExecutorError, KvLayout, KvStore};
 use rollick_model::ModelConfig;
 
+use crate::Precision;
+use crate::integer::{factor, norm_limit, round};
 use crate::memory::{Arena, CpuError, Grid, Split};
-use crate::simd::{LANES, Lanes};
+use crate::simd::{LANES, Lanes, Simd};
 use crate::state::StateLayout;
 
 const _: () = assert!(BLOCK_SIZE == LANES, "the scores of a block are one vector");
@@ -20,19 +25,28 @@ pub(crate) struct Layout {
     layers: usize,
     kv_heads: usize,
     head_dim: usize,
+    pub precision: Precision,
+    /// A tile starts with these two, and is no larger unless a page of a state needs more.
+    keys: usize,
+    values: usize,
     tile: usize,
     block: usize,
     pub state: Option<StateLayout>,
 }
 
 impl Layout {
-    pub fn new(config: &ModelConfig) -> Self {
+    pub fn new(config: &ModelConfig, precision: Precision) -> Self {
         let (layers, kv_heads, head_dim) =
             (config.attention_layers().count(), config.num_kv_heads, config.head_dim);
         let state = StateLayout::new(config);
-        let tile = keys_and_values(head_dim).max(state.map_or(0, |state| state.page));
+        let (keys, values) = match precision {
+            Precision::Exact => (head_dim, head_dim.next_multiple_of(LANES)),
+            Precision::Fast => (head_dim.div_ceil(2) + 2, head_dim.next_multiple_of(LANES) / 2),
+        };
+        let tile = (keys + values).max(state.map_or(0, |state| state.page));
         // An odd count keeps one head's tiles in successive blocks out of the same cache sets.
-        Self { layers, kv_heads, head_dim, tile, block: ((layers * kv_heads) | 1) * tile, state }
+        let block = ((layers * kv_heads) | 1) * tile;
+        Self { layers, kv_heads, head_dim, precision, keys, values, tile, block, state }
     }
 
     /// The blocks that one recurrent state takes.
@@ -50,11 +64,6 @@ impl Layout {
     fn tile_start(&self, layer: usize, head: usize) -> usize {
         (layer * self.kv_heads + head) * self.tile
     }
-}
-
-/// The vectors of a tile that KV fills. It is all of them, unless a page of a state needs more.
-fn keys_and_values(head_dim: usize) -> usize {
-    head_dim + head_dim.next_multiple_of(LANES)
 }
 
 /// Steps and transfers use it at the same time. The scheduler gives each its own blocks to write.
@@ -109,7 +118,12 @@ impl KvCache {
     /// Nothing may write the blocks that are read through it.
     pub unsafe fn head(&self, layer: usize, head: usize) -> HeadCache<'_> {
         let start = self.layout.tile_start(layer, head);
-        HeadCache { head_dim: self.layout.head_dim, start, vectors: self.vectors }
+        HeadCache {
+            keys: self.layout.keys,
+            values: self.layout.values,
+            start,
+            vectors: self.vectors,
+        }
     }
 
     pub fn writer(&self, layer: usize) -> Writer<'_> {
@@ -125,9 +139,10 @@ impl KvCache {
 
 impl KvStore for KvCache {
     fn layout(&self) -> KvLayout {
-        let Layout { layers, kv_heads: heads, head_dim, tile, .. } = self.layout;
+        let Layout { layers, kv_heads: heads, head_dim, tile, precision, .. } = self.layout;
+        let format = if precision == Precision::Exact { "f32 panels" } else { "i16 panels" };
         let tile_bytes = tile * size_of::<Lanes>();
-        KvLayout { format: "f32 panels", layers, heads, head_dim, tile_bytes }
+        KvLayout { format, layers, heads, head_dim, tile_bytes }
     }
 
     unsafe fn read(
@@ -137,7 +152,8 @@ impl KvStore for KvCache {
         tokens: usize,
         out: &mut [u8],
     ) -> Result<(), ExecutorError> {
-        let (Layout { head_dim, tile, .. }, vector) = (self.layout, size_of::<Lanes>());
+        let (Layout { keys, values, tile, precision, .. }, vector) =
+            (self.layout, size_of::<Lanes>());
         let tiles = self.tiles(layer, blocks.len()).zip(out.chunks_exact_mut(tile * vector));
         for ((index, start), out) in tiles {
             // SAFETY: with one plan at a time, no sample writes a block after it has ended.
@@ -145,10 +161,16 @@ impl KvStore for KvCache {
             out.copy_from_slice(bytemuck::cast_slice(stored));
             let used = tokens - index * BLOCK_SIZE;
             if used < BLOCK_SIZE {
-                let (keys, values) =
-                    out[..keys_and_values(head_dim) * vector].split_at_mut(head_dim * vector);
+                let (keys, values) = out[..(keys + values) * vector].split_at_mut(keys * vector);
                 keys.chunks_mut(vector).for_each(|keys| keys[used * size_of::<f32>()..].fill(0));
-                values.chunks_mut(BLOCK_SIZE * vector).for_each(|v| v[used * vector..].fill(0));
+                if precision == Precision::Exact {
+                    values.chunks_mut(BLOCK_SIZE * vector).for_each(|v| v[used * vector..].fill(0));
+                    continue;
+                }
+                for (index, value) in values.as_chunks_mut().0.iter_mut().enumerate() {
+                    let token = index / (2 * LANES) % (BLOCK_SIZE / 2) * 2 + index % 2;
+                    *value = if token < used { *value } else { [0; 2] };
+                }
             }
         }
         Ok(())
@@ -174,7 +196,8 @@ impl KvStore for KvCache {
 /// One KV head of one layer.
 #[derive(Clone, Copy)]
 pub(crate) struct HeadCache<'a> {
-    head_dim: usize,
+    keys: usize,
+    values: usize,
     start: usize,
     vectors: Split<'a, Lanes>,
 }
@@ -183,14 +206,13 @@ impl<'a> HeadCache<'a> {
     #[inline(always)]
     pub fn keys(&self, block: BlockId) -> &'a [Lanes] {
         // SAFETY: see `KvCache::head`.
-        unsafe { self.vectors.view(block as usize, self.start, self.head_dim) }
+        unsafe { self.vectors.view(block as usize, self.start, self.keys) }
     }
 
     #[inline(always)]
     pub fn values(&self, block: BlockId) -> &'a [Lanes] {
-        let (start, len) = (self.start + self.head_dim, self.head_dim.next_multiple_of(LANES));
         // SAFETY: see `KvCache::head`.
-        unsafe { self.vectors.view(block as usize, start, len) }
+        unsafe { self.vectors.view(block as usize, self.start + self.keys, self.values) }
     }
 }
 
@@ -205,8 +227,9 @@ impl Writer<'_> {
     /// # Safety
     /// No other task may store this head of this token of the block.
     #[inline(always)]
-    pub unsafe fn store(
+    pub unsafe fn store<S: Simd>(
         &self,
+        s: S,
         block: BlockId,
         token: usize,
         head: usize,
@@ -214,13 +237,42 @@ impl Writer<'_> {
         value: &[f32],
     ) {
         let keys = self.layout.tile_start(self.layer, head);
-        let values = keys + self.layout.head_dim;
+        let values = keys + self.layout.keys;
         // SAFETY: every float written below belongs to this head and token.
         let part = |start, len| unsafe { self.floats.part(block as usize, start, len) };
         // A transfer sends whole tiles, so their padding must not keep another request's state.
         if token == 0 {
-            let used = keys_and_values(self.layout.head_dim);
+            let used = self.layout.keys + self.layout.values;
             part((keys + used) * LANES, (self.layout.tile - used) * LANES).fill(0.0);
+        }
+        if self.layout.precision == Precision::Fast {
+            // A value needs no bound on its norm, since the weights that it meets have one on their sum.
+            let factors = [factor(s, key, norm_limit(key.len())), factor(s, value, f32::INFINITY)];
+            let put = |vector: usize, place: usize, x: i16| {
+                // SAFETY: as above.
+                unsafe {
+                    self.floats.cast::<i16>().part(block as usize, vector * 2 * LANES + place, 1)
+                        [0] = x
+                };
+            };
+            let padded =
+                |x: &[f32], at: usize, factor: f32| x.get(at).map_or(0, |x| round(x * factor));
+            for pair in 0..key.len().div_ceil(2) {
+                let words = [0, 1].map(|half| padded(key, 2 * pair + half, factors[0]));
+                part((keys + pair) * LANES + token, 1)[0] = bytemuck::cast(words);
+            }
+            for dimension in 0..value.len().next_multiple_of(LANES) {
+                let vector = values + (dimension / LANES * BLOCK_SIZE + token) / 2;
+                put(
+                    vector,
+                    dimension % LANES * 2 + token % 2,
+                    padded(value, dimension, factors[1]),
+                );
+            }
+            for (vector, factor) in (values - 2..).zip(factors) {
+                part(vector * LANES + token, 1)[0] = factor.recip();
+            }
+            return;
         }
         for (dimension, &x) in key.iter().enumerate() {
             part((keys + dimension) * LANES + token, 1)[0] = x;

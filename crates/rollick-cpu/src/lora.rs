@@ -11,7 +11,7 @@ use rollick_model::{Decoder, LowRank, LowRanks};
 
 use crate::memory::{Grid, Split};
 use crate::pool::{Pool, share};
-use crate::simd::{LANES, Lanes, Simd, vectorized};
+use crate::simd::{Aligned, LANES, Lanes, Simd, vectorized};
 use crate::tile::{Ahead, accumulate};
 
 const REDUCED_ROWS: usize = 6;
@@ -28,11 +28,6 @@ pub(crate) struct Factors {
     /// For each panel of outputs, the first reduced value that it takes, and its part of `b`.
     panels: Vec<(usize, Range<usize>)>,
 }
-
-/// One cache line.
-#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-struct Aligned(Lanes);
 
 /// An adapter in the form that the CPU's executor takes.
 pub fn pack_adapter(adapter: &LowRanks) -> Box<dyn Any + Send + Sync> {

@@ -5,18 +5,23 @@ use std::ops::Range;
 
 use rollick_model::{Activation, DType};
 
+use crate::integer::{self, Pairs};
 use crate::lora::Terms;
-use crate::matrix::Matrix;
+use crate::matrix::{Format, Matrix};
 use crate::memory::{Grid, Split};
+use crate::nibbles::{self, Nibbles};
 use crate::pool::{Pool, share};
 use crate::simd::math::{gelu_tanh, silu};
-use crate::simd::{LANES, Lanes, Simd, vectorized};
-use crate::tile::{Ahead, Bf16Lanes, F16Lanes, Packed, accumulate};
+use crate::simd::{Aligned, LANES, Lanes, Simd, vectorized};
+use crate::tile::{Ahead, Bf16Lanes, Chain, F16Lanes};
 
 /// Rows are taken in blocks of about this size, which stay in L2 while the panels pass.
 const ROW_BLOCK_BYTES: usize = 256 << 10;
 /// With fewer rows in a block, reading the weights again would cost more than leaving L2.
 const MIN_BLOCK_ROWS: usize = 72;
+
+/// Fewer rows are not worth a fork to round them.
+const ROUNDED_ROWS: usize = 8;
 
 /// How far ahead in its own panels a tile fetches, when no other tile will read them.
 const LEAD_BYTES: usize = 1024;
@@ -40,25 +45,30 @@ pub(crate) struct Group<'a> {
 }
 
 /// Many products in one fork. Row `i` of the output takes row `sources[i]` of `input`, or else row `i`.
-/// No two groups share a row.
+/// No two groups share a row, and all take one form of input, for which `rounded` is the room.
 pub(crate) fn multiply<S: Simd>(
     s: S,
     pool: &mut Pool,
     groups: &[Group],
     (input, sources): (&Grid, Option<&[usize]>),
+    rounded: &mut Vec<Aligned>,
     terms: Option<&Terms>,
     (output, out): (Output, &mut Grid),
 ) {
+    let Some((input, input_stride)) = prepare(s, pool, groups, (input, sources), rounded) else {
+        return;
+    };
     let (out, mut items) = (out.split(), 0);
     let mut products = Vec::with_capacity(groups.len());
     for &Group { matrix, ref rows } in groups {
         let (first_row, rows) = (rows.start, rows.len());
-        let block_rows = (ROW_BLOCK_BYTES / (matrix.inputs * size_of::<f32>())).max(MIN_BLOCK_ROWS);
+        let block_rows =
+            (ROW_BLOCK_BYTES / row_words(matrix) / size_of::<f32>()).max(MIN_BLOCK_ROWS);
         let product = Product {
             s,
             matrix,
-            input: input.all().as_flattened(),
-            input_stride: input.width() * LANES,
+            input,
+            input_stride,
             sources,
             terms,
             first_row,
@@ -77,6 +87,53 @@ pub(crate) fn multiply<S: Simd>(
         let product = &products[products.partition_point(|next| next.first_item <= item) - 1];
         product.run_item(item - product.first_item);
     });
+}
+
+fn row_words(matrix: &Matrix) -> usize {
+    match matrix.format {
+        Format::Float(_) => matrix.inputs,
+        Format::Pairs => integer::row_words(matrix.inputs),
+        Format::Nibbles => nibbles::row_words(matrix.inputs),
+    }
+}
+
+/// The input's rows in the form that the matrices take, and their stride. `None` if there are none.
+fn prepare<'a, S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    groups: &[Group],
+    (input, sources): (&'a Grid, Option<&[usize]>),
+    rounded: &'a mut Vec<Aligned>,
+) -> Option<(&'a [f32], usize)> {
+    let Group { matrix: first, .. } = groups.first()?;
+    if let Format::Float(_) = first.format {
+        return Some((input.all().as_flattened(), input.width() * LANES));
+    }
+    let rows = match sources {
+        Some(sources) => sources.iter().max()? + 1,
+        None => groups.last()?.rows.end,
+    };
+    // Odd, which keeps a column out of a single cache set.
+    let width = groups.iter().map(|group| row_words(group.matrix)).max()?.div_ceil(LANES) | 1;
+    if rounded.len() < rows * width {
+        rounded.resize(rows * width, Aligned::default());
+    }
+    let (out, tasks) = (Split::rows_of(rounded, width).cast::<f32>(), rows.div_ceil(ROUNDED_ROWS));
+    pool.run_in_order(tasks, |task, _| {
+        for row in share(rows, tasks, task) {
+            // Gathered rows all have one length. Others have that of their own group.
+            let group = sources
+                .map_or_else(|| groups.partition_point(|group| group.rows.end <= row), |_| 0);
+            let x = &input.row(row).as_flattened()[..groups[group].matrix.inputs];
+            // SAFETY: each task has its own rows.
+            let out = unsafe { out.row(row) };
+            match first.format {
+                Format::Pairs => vectorized!(s, integer::quantize(s, x, out)),
+                _ => vectorized!(s, nibbles::quantize(s, x, out)),
+            }
+        }
+    });
+    Some((bytemuck::cast_slice(rounded), width * LANES))
 }
 
 fn near<W, const P: usize>(weights: &[W]) -> Ahead<P> {
@@ -114,16 +171,26 @@ impl<S: Simd> Product<'_, S> {
     fn run_item(&self, item: usize) {
         let (matrix, runs, width) = (self.matrix, self.runs(), self.run_panels());
         let (tiles, first) = (share(self.tiles, self.blocks, item / runs), item % runs * width);
-        let (words, panels) = (matrix.words.all(), first..matrix.panels.min(first + width));
-        match matrix.dtype {
-            DType::F32 => self.run::<Lanes>(bytemuck::cast_slice(words), panels, tiles),
-            DType::Bf16 => self.run::<Bf16Lanes>(bytemuck::cast_slice(words), panels, tiles),
-            DType::F16 => self.run::<F16Lanes>(bytemuck::cast_slice(words), panels, tiles),
+        let panels = first..matrix.panels.min(first + width);
+        match matrix.format {
+            Format::Float(DType::F32) => self.run::<Lanes>(panels, tiles),
+            Format::Float(DType::Bf16) => self.run::<Bf16Lanes>(panels, tiles),
+            Format::Float(DType::F16) => self.run::<F16Lanes>(panels, tiles),
+            Format::Pairs if self.s.has_vnni() => self.run::<Pairs<true>>(panels, tiles),
+            Format::Pairs => self.run::<Pairs<false>>(panels, tiles),
+            Format::Nibbles => self.run::<Nibbles>(panels, tiles),
         }
     }
 
-    fn run<W: Packed>(&self, all: &[W], panels: Range<usize>, tiles: Range<usize>) {
-        let (panel, depth) = (panels.start, self.matrix.inputs);
+    /// The units of `W` in one panel.
+    #[inline(always)]
+    fn depth<W>(&self) -> usize {
+        self.matrix.words.width() * size_of::<u32>() / size_of::<W>()
+    }
+
+    fn run<W: Chain>(&self, panels: Range<usize>, tiles: Range<usize>) {
+        let (panel, depth) = (panels.start, self.depth::<W>());
+        let all: &[W] = bytemuck::cast_slice(self.matrix.words.all());
         let weights = &all[panel * depth..panels.end * depth];
         // A few rows take several panels at a time, for enough chains and reads in flight.
         let unaided = Ahead::<0> { streams: [], stride: 0 };
@@ -144,7 +211,7 @@ impl<S: Simd> Product<'_, S> {
     }
 
     /// Each tile fetches a part of the next panels, so memory is never idle or rushed.
-    fn run_tiles<W: Packed, const P: usize>(
+    fn run_tiles<W: Chain, const P: usize>(
         &self,
         weights: &[W],
         panel: usize,
@@ -157,7 +224,7 @@ impl<S: Simd> Product<'_, S> {
         let first_row = |tile: usize| tile * height + tile.min(taller);
         let middle = taller.clamp(tiles.start, tiles.end);
         for (run, height) in [(tiles.start..middle, height + 1), (middle..tiles.end, height)] {
-            let fetched = (run.start - tiles.start) * stride * self.matrix.inputs;
+            let fetched = (run.start - tiles.start) * stride * self.depth::<W>();
             let streams = from_fn(|p| next.wrapping_add(p * size_of_val(weights) / P + fetched));
             let (rows, ahead) =
                 (first_row(run.start)..first_row(run.end), Ahead::<P> { streams, stride });
@@ -177,14 +244,15 @@ impl<S: Simd> Product<'_, S> {
     }
 
     /// Does `rows`, `R` at a time, of the `P` panels that `weights` starts with.
-    fn tiles<W: Packed, const R: usize, const P: usize, const STREAMS: usize>(
+    fn tiles<W: Chain, const R: usize, const P: usize, const STREAMS: usize>(
         &self,
         rows: Range<usize>,
         panel: usize,
         weights: &[W],
         ahead: Ahead<STREAMS>,
     ) {
-        let (s, depth) = (self.s, self.matrix.inputs);
+        let (s, depth) = (self.s, self.depth::<W>());
+        let scales = self.matrix.scales.get(panel..).unwrap_or_default();
         let source = |row: usize| self.sources.map_or(row, |sources| sources[row]);
         // The loop is inside the kernel, since a call for each tile would drain the pipeline.
         vectorized!(s, {
@@ -198,16 +266,14 @@ impl<S: Simd> Product<'_, S> {
                 for (r, p) in (0..R).flat_map(|r| (0..P).map(move |p| (r, p))) {
                     s.prefetch(self.out.address(row + r, self.column(panel + p)));
                 }
-                let mut sums = [[s.splat(0.0); P]; R];
-                if let Some(terms) = self.terms {
-                    let starts: [_; P] = from_fn(|p| terms.starts::<S, R>(s, row, panel + p));
-                    for (r, sums) in sums.iter_mut().enumerate() {
-                        for (sum, starts) in sums.iter_mut().zip(&starts) {
-                            *sum = s.load(&starts[r]);
-                        }
-                    }
-                }
-                accumulate(s, &mut sums, inputs, panels, ahead);
+                let sums = W::run::<S, R, P, STREAMS>(
+                    s,
+                    #[inline(always)]
+                    || self.starts(row, panel),
+                    inputs,
+                    (panels, scales),
+                    ahead,
+                );
                 #[expect(clippy::needless_range_loop, reason = "it is the inner index")]
                 for p in 0..P {
                     self.finish::<R>(row, panel + p, from_fn(|r| sums[r][p]));
@@ -216,6 +282,21 @@ impl<S: Simd> Product<'_, S> {
                     ahead.streams.map(|stream| stream.wrapping_add(depth * ahead.stride));
             }
         });
+    }
+
+    /// What the adapters add to a tile.
+    #[inline(always)]
+    fn starts<const R: usize, const P: usize>(&self, row: usize, panel: usize) -> [[S::V; P]; R] {
+        let (s, mut sums) = (self.s, [[self.s.splat(0.0); P]; R]);
+        if let Some(terms) = self.terms {
+            let starts: [_; P] = from_fn(|p| terms.starts::<S, R>(s, row, panel + p));
+            for (r, sums) in sums.iter_mut().enumerate() {
+                for (sum, starts) in sums.iter_mut().zip(&starts) {
+                    *sum = s.load(&starts[r]);
+                }
+            }
+        }
+        sums
     }
 
     #[inline(always)]

@@ -1,8 +1,36 @@
-//! The inner loop of every product, attention's included.
+//! The inner loop of every product in f32, attention's included.
 
 use bytemuck::Pod;
 
 use crate::simd::{LANES, Lanes, Simd};
+
+/// A unit of a panel, and the arithmetic of products with it.
+pub(crate) trait Chain: Pod + Send + Sync {
+    /// `start() + rows * panels`. Rows are in the form that this unit takes, and a unit of integers has a
+    /// vector of scales for each panel.
+    fn run<S: Simd, const R: usize, const P: usize, const STREAMS: usize>(
+        s: S,
+        start: impl FnOnce() -> [[S::V; P]; R],
+        rows: [&[f32]; R],
+        panels: ([&[Self]; P], &[Lanes]),
+        ahead: Ahead<STREAMS>,
+    ) -> [[S::V; P]; R];
+}
+
+impl<W: Packed> Chain for W {
+    #[inline(always)]
+    fn run<S: Simd, const R: usize, const P: usize, const STREAMS: usize>(
+        s: S,
+        start: impl FnOnce() -> [[S::V; P]; R],
+        rows: [&[f32]; R],
+        (panels, _): ([&[Self]; P], &[Lanes]),
+        ahead: Ahead<STREAMS>,
+    ) -> [[S::V; P]; R] {
+        let mut sums = start();
+        accumulate(s, &mut sums, rows, panels, ahead);
+        sums
+    }
+}
 
 /// One input's weights for sixteen outputs, as stored. A run of them is a panel.
 pub(crate) trait Packed: Pod + Send + Sync {

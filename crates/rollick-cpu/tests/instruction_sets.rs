@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use rollick_core::{Chunk, Limits, Pick, SamplingParams, SlotInit, StepPlan};
-use rollick_cpu::{CpuConfig, Isa, NUMERICS, executor};
+use rollick_cpu::{CpuConfig, Isa, Precision, Speculation, executor};
 use rollick_model::testing::{TinyModel, hybrid, mixture};
 use rollick_model::{DType, Model};
 use serde_json::{Value, json};
 
 /// Runs one prompt in chunks of every tile shape, and folds in a pick after each.
-fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
+fn digest(model: &Model, isa: Isa, precision: Precision, mut digest: u64) -> u64 {
     let Model { schema, weights } = model;
     let config = CpuConfig {
         isa,
+        precision,
+        speculation: Speculation::Off,
         threads: Some(2),
         max_num_seqs: 1,
         max_model_len: 256,
@@ -25,8 +27,14 @@ fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
     let limits = Limits { vocab_size: 211, max_model_len: 256, eos_token_ids: vec![] };
     let params = SamplingParams { temperature: 0.8, top_k: 100, top_p: 0.9, ..Default::default() };
     let selection = Arc::new(params.select(&limits, 1).unwrap());
-    let mut slot_inits =
-        vec![SlotInit { slot: 0, selection, seed: 1, prompt: [0].into(), output: vec![] }];
+    let mut slot_inits = vec![SlotInit {
+        slot: 0,
+        selection,
+        seed: 1,
+        group: 0,
+        prompt: [0].into(),
+        output: vec![],
+    }];
     let mut position = 0;
     for rows in [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 90, 1] {
         let plan = StepPlan {
@@ -56,7 +64,7 @@ fn digest(model: &Model, isa: Isa, mut digest: u64) -> u64 {
 }
 
 #[track_caller]
-fn assert_bits(models: &[(DType, Value)], expected: u64) {
+fn assert_bits(models: &[(DType, Value)], expected: [u64; 2]) {
     let open = |(dtype, config): &(DType, Value)| {
         let dir = tempfile::tempdir().unwrap();
         TinyModel::create(dir.path(), *dtype, 0, config.clone());
@@ -64,9 +72,12 @@ fn assert_bits(models: &[(DType, Value)], expected: u64) {
     };
     let models: Vec<_> = models.iter().map(open).collect();
     for isa in Isa::all() {
-        let digest = models.iter().fold(0, |so_far, (model, _)| digest(model, isa, so_far));
-        println!("ran {}", isa.name());
-        assert_eq!((NUMERICS, digest), ("cpu-1", expected), "{}", isa.name());
+        let bits = [Precision::Exact, Precision::Fast].map(|precision| {
+            let fold = |so_far, (model, _): &(Model, _)| digest(model, isa, precision, so_far);
+            (precision.numerics(), models.iter().fold(0, fold))
+        });
+        println!("ran {isa:?}");
+        assert_eq!(bits, [("cpu-1", expected[0]), ("cpu-fast-1", expected[1])], "{isa:?}");
     }
 }
 
@@ -82,7 +93,7 @@ fn every_instruction_set_gives_the_bits_on_record() {
             json!({"model_type": "mistral", "sliding_window": 21, "num_attention_heads": 2}),
         ),
     ];
-    assert_bits(&models, 2947355299323527625);
+    assert_bits(&models, [2947355299323527625, 17189249037718635959]);
 }
 
 #[test]
@@ -100,5 +111,5 @@ fn so_do_experts_states_and_the_other_kinds_of_layer() {
             json!({"model_type": "granite", "residual_multiplier": 0.3, "logits_scaling": 1.7}),
         ),
     ];
-    assert_bits(&models, 12968860123272845662);
+    assert_bits(&models, [12968860123272845662, 8708100792899417122]);
 }

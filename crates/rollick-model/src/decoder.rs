@@ -147,6 +147,10 @@ impl<L, V> Decoder<L, V> {
         experts.flat_map(|expert| [&self[expert.gate_up], &self[expert.down]])
     }
 
+    pub fn linears(&self) -> impl Iterator<Item = &L> {
+        self.linears.iter()
+    }
+
     pub fn linears_mut(&mut self) -> impl Iterator<Item = &mut L> {
         self.linears.iter_mut()
     }

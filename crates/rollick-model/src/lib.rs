@@ -29,7 +29,7 @@ pub use delta::PatchedCheckpoint;
 pub use digest::{Digest, Digests};
 pub use error::ModelError;
 pub use executor::ModelExecutor;
-pub use linear::{Linear, Output, Vector};
+pub use linear::{Linear, Output, Role, Vector};
 pub use lora::{Lora, LoraError, LoraFiles, LowRank, LowRanks};
 pub use model::Model;
 pub use rope::Rope;

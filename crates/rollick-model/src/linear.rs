@@ -37,11 +37,22 @@ impl Vector<'_> {
     }
 }
 
+/// What a step does with a linear map.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Product,
+    /// Its product chooses experts, so a small error there makes a large one.
+    Router,
+    /// It is only looked up: an embedding that is not also the head.
+    Table,
+}
+
 /// One or more stored matrices that take the same input, to be fused into one product.
 pub struct Linear<'a> {
     pub(crate) parts: Vec<Part<'a>>,
     pub inputs: usize,
     pub has_bias: bool,
+    pub role: Role,
     /// The parts are a gate and the values that it gates.
     pub(crate) gated: bool,
 }

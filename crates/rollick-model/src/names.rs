@@ -10,7 +10,7 @@ use crate::decoder::{Block, Layers};
 use crate::linear::{Form, Part};
 use crate::{
     Attention, AttentionSpec, Decoder, DeltaNet, DeltaNetSpec, Experts, ExpertsSpec, FfnSpec,
-    Linear, LinearId, MixerSpec, Mlp, MlpSpec, ModelConfig, NormPlace, Norms, QkNorm, Tensor,
+    Linear, LinearId, MixerSpec, Mlp, MlpSpec, ModelConfig, NormPlace, Norms, QkNorm, Role, Tensor,
     Vector, VectorId,
 };
 
@@ -24,6 +24,7 @@ pub(crate) struct LinearSource {
     pub parts: Vec<Rows>,
     pub inputs: usize,
     has_bias: bool,
+    role: Role,
     pub gated: bool,
 }
 
@@ -48,6 +49,9 @@ impl Sources {
         let mut table = |name| walk.linear(vec![Rows::all("", name, vocab)], hidden, false);
         let embedding = table("model.embed_tokens");
         let head = if own_head { table("lm_head") } else { embedding };
+        if own_head {
+            walk.linears[embedding.0].role = Role::Table;
+        }
         let final_norm = walk.norm("model.", "norm", hidden);
         let blocks = (0..config.num_layers()).flat_map(|layer| walk.layer(layer)).collect();
         let layers = Arc::new(Layers { embedding, blocks, final_norm, head });
@@ -79,10 +83,11 @@ impl Sources {
             bias: find(&format!("{module}.bias")),
         };
         self.map(
-            |&LinearSource { ref parts, inputs, has_bias, gated }| Linear {
+            |&LinearSource { ref parts, inputs, has_bias, role, gated }| Linear {
                 parts: parts.iter().map(part).collect(),
                 inputs,
                 has_bias,
+                role,
                 gated,
             },
             |VectorSource { name, shape, form }| Vector {
@@ -124,7 +129,13 @@ struct Walk<'c> {
 
 impl Walk<'_> {
     fn linear(&mut self, parts: Vec<Rows>, inputs: usize, has_bias: bool) -> LinearId {
-        self.linears.push(LinearSource { parts, inputs, has_bias, gated: false });
+        self.linears.push(LinearSource {
+            parts,
+            inputs,
+            has_bias,
+            role: Role::Product,
+            gated: false,
+        });
         LinearId(self.linears.len() - 1)
     }
 
@@ -254,6 +265,7 @@ impl Walk<'_> {
             mlps.push((format!("{prefix}shared_expert."), shared));
         }
         let router = self.linear(gates, self.config.hidden_size, false);
+        self.linears[router.0].role = Role::Router;
         Block::Experts(Experts { spec, layer, router, experts: self.mlps(&mlps) })
     }
 
@@ -264,6 +276,7 @@ impl Walk<'_> {
             parts: ["gate_proj", "up_proj"].map(|name| Rows::all(prefix, name, spec.width)).into(),
             inputs: self.config.hidden_size,
             has_bias: spec.bias,
+            role: Role::Product,
             gated: true,
         }));
         let mlp = |(gate_up, (prefix, spec)): (usize, &(String, MlpSpec))| Mlp {

@@ -73,11 +73,13 @@ impl Engine {
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let stats = self.open()?.stats();
-        fields!(py, stats => [
+        let dict = fields!(py, stats => [
             running, waiting, kv_blocks_held, kv_blocks_touched, graph_steps, eager_steps,
             computed_tokens, prompt_tokens, generated_tokens, preemptions, prefix_cache_queries,
-            prefix_cache_hits
-        ])
+            prefix_cache_hits, drafted_tokens
+        ])?;
+        dict.set_item("accepted_tokens", stats.accepted_tokens.iter().sum::<u64>())?;
+        Ok(dict)
     }
 
     fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

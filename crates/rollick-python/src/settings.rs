@@ -1,6 +1,7 @@
 //! Keyword arguments as an [`EngineConfig`].
 
 use std::num::NonZeroUsize;
+use std::str::FromStr;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -17,6 +18,10 @@ pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
     // Exhaustive, so that a new setting cannot be forgotten here.
     Ok(EngineConfig {
         device: read::<String>(settings, "device")?.parse().map_err(PyValueError::new_err)?,
+        precision: read::<Option<String>>(settings, "precision")?
+            .map(|name| choice("precision", &name))
+            .transpose()?,
+        speculation: choice("speculation", &read::<String>(settings, "speculation")?)?,
         threads: count("threads")?,
         max_num_seqs: count("max_num_seqs")?,
         max_num_batched_tokens: count("max_num_batched_tokens")?,
@@ -32,6 +37,10 @@ pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
         idle_cache_tokens: read(settings, "idle_cache_tokens")?,
         weight_version: read(settings, "weight_version")?,
     })
+}
+
+fn choice<T: FromStr<Err = String>>(setting: &str, name: &str) -> PyResult<T> {
+    name.parse().map_err(|problem| PyValueError::new_err(format!("{setting} {problem}")))
 }
 
 fn read<'py, T: FromPyObjectOwned<'py>>(settings: &Bound<'py, PyAny>, name: &str) -> PyResult<T> {

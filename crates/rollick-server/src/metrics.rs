@@ -99,11 +99,24 @@ impl Metrics {
                 "Tokens that came from one",
                 stats.external_cache_hits,
             ),
+            ("vllm:spec_decode_num_drafts", "Times that a sample had drafts checked", stats.drafts),
+            ("vllm:spec_decode_num_draft_tokens", "Tokens of those drafts", stats.drafted_tokens),
+            (
+                "vllm:spec_decode_num_accepted_tokens",
+                "Those that were kept",
+                stats.accepted_tokens.iter().sum(),
+            ),
             ("rollick:graph_steps", "Model steps that replayed a CUDA graph", stats.graph_steps),
             ("rollick:eager_steps", "Model steps that did not", stats.eager_steps),
         ] {
             registry.register(name, help, ConstCounter::new(count));
         }
+        let accepted = Family::<_, Counter>::default();
+        for (position, count) in stats.accepted_tokens.into_iter().enumerate() {
+            accepted.get_or_create(&[("position", position)]).inc_by(count);
+        }
+        let help = "Kept tokens, by their place in the draft";
+        registry.register("vllm:spec_decode_num_accepted_tokens_per_pos", help, accepted);
         registry.register("vllm:request_success", "Samples that have ended", self.finished.clone());
         for (name, help, histogram) in [
             (

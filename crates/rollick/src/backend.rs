@@ -9,7 +9,7 @@ use rollick_cuda::{Cuda, CudaConfig, CudaError, KvSize, Target, ThreadOrder};
 use rollick_engine::Adapters;
 use rollick_model::{Model, ModelConfig, ModelExecutor};
 
-use crate::{Device, EngineConfig, LoadError};
+use crate::{Device, EngineConfig, LoadError, Speculation};
 
 pub(crate) const MAX_LORA_RANK: usize = 1024;
 pub(crate) const MAX_LORAS: usize = 4096;
@@ -31,11 +31,13 @@ pub(crate) struct Sizes {
 }
 
 impl Backend {
-    pub fn open(device: Device, model: &ModelConfig) -> Result<Self, LoadError> {
+    pub fn open(config: &EngineConfig, model: &ModelConfig) -> Result<Self, LoadError> {
         let cuda = |target| {
             Cuda::open(target).and_then(|cuda| Cuda::check(model).map(|()| Self::Cuda(cuda)))
         };
-        Ok(match device {
+        Ok(match config.device {
+            // Only the CPU has precisions.
+            Device::Auto if config.precision.is_some() => Self::Cpu(Isa::best()),
             Device::Cpu => Self::Cpu(Isa::best()),
             Device::CpuPortable => Self::Cpu(Isa::PORTABLE),
             Device::CpuAvx2 => {
@@ -91,6 +93,12 @@ impl Backend {
                 model.family()
             ));
         }
+        if self.is_gpu() && config.precision.is_some() {
+            return refuse("--precision is for the CPU, and a GPU has only bf16; leave it out, or use --device cpu".into());
+        }
+        if self.is_gpu() && !matches!(config.speculation, Speculation::Auto | Speculation::Off) {
+            return refuse("a GPU does not draft, so --speculation must be auto or off".into());
+        }
         let gpu_flags = [
             ("gpu-memory-utilization", config.gpu_memory_utilization.is_some()),
             ("decode-steps", config.decode_steps.is_some()),
@@ -144,6 +152,8 @@ impl Backend {
                 let record_routes = config.enable_return_routed_experts;
                 let cpu = CpuConfig {
                     isa,
+                    precision: config.precision.unwrap_or_default(),
+                    speculation: config.speculation,
                     threads,
                     max_num_seqs,
                     max_model_len,

@@ -1,7 +1,9 @@
-//! Engine settings. None of them changes a sample's bits, except the choice of back end.
+//! Engine settings. None of them changes a sample's bits, except the back end and the precision.
 
 use std::num::NonZeroUsize;
 use std::str::FromStr;
+
+use crate::{Precision, Speculation};
 
 /// Where the model runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +57,13 @@ pub struct EngineConfig {
     /// Where the model runs: auto, cpu, cpu:avx2, cpu:portable, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     pub device: Device,
+    /// The CPU's arithmetic: exact (the default) is f32, and fast is 16-bit integers, for anyone who
+    /// trains in bf16
+    #[arg(long, value_name = "NAME")]
+    pub precision: Option<Precision>,
+    /// Drafts that speed up small batches and change no bit: auto, lookup or off
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    pub speculation: Speculation,
     /// CPU threads (default: one for each physical core that the process may use)
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,

@@ -71,6 +71,7 @@ pub use rollick_core::{
     Adapter, Finish, FinishReason, Limits, Logprob, LogprobsMode, Request, RequestError,
     SamplingParams, Stats, StopReason, Token, derive_seed,
 };
+pub use rollick_cpu::{Precision, Speculation};
 pub use rollick_engine::{
     AbortHandle, AdapterError, Completion, Control, Delta, Engine, EngineError, EngineInfo, Event,
     LoraLimits, Observer, PauseMode, PauseRules, Pending, RequestOutput, RoutedExperts, Routing,

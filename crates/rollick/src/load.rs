@@ -62,7 +62,7 @@ fn setup(
     let weight_version = config.weight_version.clone().unwrap_or("default".into());
     check_weight_version(&weight_version).map_err(|error| LoadError::Config(error.to_string()))?;
     let shape = &model.schema.config;
-    let backend = Backend::open(config.device, shape)?;
+    let backend = Backend::open(config, shape)?;
     let sizes = backend.sizes(config, shape)?;
     let Sizes { max_model_len, max_num_seqs, max_rows, .. } = sizes;
     let adapters = backend.adapters(config)?;

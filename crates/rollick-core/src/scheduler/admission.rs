@@ -96,6 +96,7 @@ impl Scheduler {
             slot: sequence.slot,
             selection: sequence.request.selection.clone(),
             seed: sequence.request.sample_seed(id.index),
+            group: sequence.group(),
             prompt: sequence.request.prompt.clone(),
             output: sequence.output.clone(),
         });

@@ -5,6 +5,7 @@
 //! in the prefix cache, whether or not they came in one request.
 
 mod admission;
+mod decode;
 mod handoff;
 mod interrupt;
 
@@ -18,8 +19,8 @@ use crate::pool::BlockPool;
 use crate::routes::Routes;
 use crate::sequence::Sequence;
 use crate::{
-    BlockCopy, BlockId, Capacity, Chunk, Finish, FinishReason, NonFinite, Pick, Score, Slot,
-    StepOutput, StepPlan, Token, ValidRequest,
+    BlockCopy, BlockId, Capacity, Chunk, Finish, FinishReason, MAX_DRAFTS, NonFinite, Pick, Score,
+    Slot, StepOutput, StepPlan, Token, ValidRequest,
 };
 
 /// Names a request. Its order is the order of service.
@@ -106,6 +107,11 @@ pub struct Stats {
     /// Tokens whose KV was asked of another engine, and those that came.
     pub external_cache_queries: u64,
     pub external_cache_hits: u64,
+    /// How often a sample had drafts checked, and how many tokens those were.
+    pub drafts: u64,
+    pub drafted_tokens: u64,
+    /// Those that were kept, by their place in the draft.
+    pub accepted_tokens: [u64; MAX_DRAFTS],
 }
 
 /// What the scheduler remembers of a plan until its output comes.
@@ -234,9 +240,11 @@ impl Scheduler {
 
     /// Takes the output of the oldest plan.
     pub fn update(&mut self, output: StepOutput, sink: &mut impl Sink) {
-        let launch = self.in_flight.pop_front().expect("a plan is in flight");
+        let mut launch = self.in_flight.pop_front().expect("a plan is in flight");
+        let passes = if output.drafts.is_empty() { launch.steps } else { 1 };
+        self.settle_drafts(&mut launch, &output);
         let Stats { graph_steps, eager_steps, .. } = &mut self.counters;
-        *if output.graphed { graph_steps } else { eager_steps } += launch.steps as u64;
+        *if output.graphed { graph_steps } else { eager_steps } += passes as u64;
         if self.routes.is_on() {
             self.store_routes(&launch, &output.routes);
         }
@@ -346,31 +354,6 @@ impl Scheduler {
         draft.launch.parts.push(Part { sample: id, first_row, positions, scores, picks });
         let adapter = sequence.request.adapter.clone();
         plan.chunks.push(Chunk { slot, position: start, rows, blocks: 0..0, state, adapter });
-    }
-
-    /// Turns a launch of decode rows alone into several steps, if there are blocks for them.
-    fn extend_decode(&mut self, launch: &mut Launch) -> usize {
-        if !launch.parts.iter().all(|part| part.positions == 1 && part.picks == 1) {
-            return 1;
-        }
-        let most = self.config.capacity.decode_steps - 1;
-        let extra = |sequence: &Sequence| sequence.picks_left().min(most);
-        let sequences = launch.parts.iter().map(|part| &self.running[&part.sample]);
-        let short: usize = sequences.map(|s| s.blocks_short(s.planned + extra(s))).sum();
-        if short > self.pool.available() {
-            return 1;
-        }
-        let mut steps = 1;
-        for part in &mut launch.parts {
-            let sequence = self.running.get_mut(&part.sample).expect("the sample runs");
-            let extra = extra(sequence);
-            sequence.planned += extra;
-            sequence.unknown += extra;
-            sequence.grow(sequence.planned, &mut self.pool);
-            (part.positions, part.picks) = (1 + extra, 1 + extra);
-            steps = steps.max(1 + extra);
-        }
-        steps
     }
 
     /// Passes one sample's results to the sink, up to the token that ends it.

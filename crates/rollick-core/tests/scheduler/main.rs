@@ -40,7 +40,8 @@ fn random_request(rng: &mut Rng, rig: &Rig) -> Request {
 fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_tokens() {
     let (mut preemptions, mut hits, mut copies, mut aborts, mut failures) = (0, 0, 0, 0, 0);
     let (mut imported, mut snapshots, mut state_hits, mut state_imports) = (0, 0, 0, 0);
-    for seed in 0..1200 {
+    let (mut kept, mut rejected) = (0, 0);
+    for seed in 0..1500 {
         let rng = &mut Rng::with_seed(seed);
         let mut capacity = Capacity {
             kv_blocks: rng.usize(1..20),
@@ -48,7 +49,12 @@ fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_toke
             routes_per_row: 2 * rng.usize(..2),
             max_in_flight: rng.usize(1..4),
             decode_steps: [1, 1, 3, 8, 20][rng.usize(..5)],
+            drafted_samples: 0,
         };
+        if capacity.state_blocks == 0 && rng.bool() {
+            capacity.drafted_samples = rng.usize(1..10);
+            (capacity.max_in_flight, capacity.decode_steps) = (1, 1 + MAX_DRAFTS);
+        }
         capacity.kv_blocks += capacity.reserved_blocks() * rng.usize(1..4);
         let mut rig = Rig::new(rng.usize(1..10), rng.usize(1..50), capacity);
         let mut aborted = HashSet::new();
@@ -121,6 +127,8 @@ fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_toke
         preemptions += stats.preemptions;
         hits += stats.prefix_cache_hits;
         copies += rig.copies;
+        let accepted: u64 = stats.accepted_tokens.iter().sum();
+        (kept, rejected) = (kept + accepted, rejected + stats.drafted_tokens - accepted);
         imported += stats.external_cache_hits;
         if capacity.state_blocks > 0 {
             snapshots += stats.state_snapshots;
@@ -128,6 +136,7 @@ fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_toke
             state_imports += stats.external_cache_hits;
         }
     }
+    assert!(kept > 1000 && rejected > 1000);
     assert!(imported > 100 && snapshots > 100 && state_hits > 100 && state_imports > 100);
     assert!(preemptions > 100 && hits > 100 && copies > 100 && aborts > 100 && failures > 100);
 }

@@ -44,6 +44,8 @@ pub struct Fake {
     slots: HashMap<Slot, FakeSlot>,
     /// Stands for the weights, and is part of all KV.
     pub version: u64,
+    /// It takes a plan of several steps as room for drafts, and keeps some of them.
+    speculates: bool,
 }
 
 fn place(blocks: &[BlockId], position: usize) -> (BlockId, usize) {
@@ -68,11 +70,17 @@ impl Fake {
         }
         let mut picks = vec![Vec::new(); plan.picks.len()];
         let mut routes = vec![[0; 2]; plan.steps * plan.tokens.len()];
+        let speculates = self.speculates && plan.steps > 1;
+        let steps = |slot: &FakeSlot| 1 + hash(&slot.tokens) as usize % plan.steps;
+        let steps: HashMap<_, _> = (self.slots.iter())
+            .map(|(&id, slot)| (id, if speculates { steps(slot) } else { plan.steps }))
+            .collect();
+        let drafts = if speculates { self.store_wrong_drafts(plan) } else { Vec::new() };
         for step in 0..plan.steps {
-            self.forward(plan, step, &mut routes);
+            self.forward(plan, step, &steps, &mut routes);
             for (pick, tokens) in plan.picks.iter().zip(&mut picks) {
                 let slot = self.slots.get_mut(&pick.slot).unwrap();
-                if !slot.over {
+                if !slot.over && step < steps[&pick.slot] {
                     let token = next_token(Noise::new(slot.init.seed, slot.tokens.clone()));
                     slot.tokens.extend(token.as_ref().map(|token| token.id));
                     let selection = &slot.init.selection;
@@ -85,11 +93,32 @@ impl Fake {
         }
         let score = |score: &Score| Ok(Token { id: score.target, ..Token::default() });
         let scores = plan.scores.iter().map(score).collect();
-        StepOutput { picks, scores, routes: routes.concat(), graphed: false }
+        StepOutput { picks, scores, routes: routes.concat(), drafts, graphed: false }
     }
 
-    fn forward(&mut self, plan: &StepPlan, step: usize, routed: &mut [[u16; 2]]) {
-        let live = || plan.chunks.iter().filter(|chunk| !self.slots[&chunk.slot].over);
+    /// Fills all the room that each sample has for drafts with KV that no row may read.
+    fn store_wrong_drafts(&mut self, plan: &StepPlan) -> Vec<usize> {
+        let store = |chunk: &Chunk| {
+            let FakeSlot { init, tokens, .. } = &self.slots[&chunk.slot];
+            let left = init.selection.max_tokens as usize - (tokens.len() - init.prompt.len());
+            let drafts = plan.steps.min(left) - 1;
+            for position in (chunk.position + 1..).take(drafts) {
+                self.kv.insert(place(&plan.blocks[chunk.blocks.clone()], position), (0, 0));
+            }
+            drafts
+        };
+        plan.chunks.iter().map(store).collect()
+    }
+
+    fn forward(
+        &mut self,
+        plan: &StepPlan,
+        step: usize,
+        steps: &HashMap<Slot, usize>,
+        routed: &mut [[u16; 2]],
+    ) {
+        let is_live = |chunk: &&Chunk| !self.slots[&chunk.slot].over && step < steps[&chunk.slot];
+        let live = || plan.chunks.iter().filter(is_live);
         let place = |chunk: &Chunk, position| place(&plan.blocks[chunk.blocks.clone()], position);
         for chunk in live() {
             let tokens = &self.slots[&chunk.slot].tokens;
@@ -181,7 +210,8 @@ impl Rig {
     pub fn new(max_num_seqs: usize, max_num_batched_tokens: usize, capacity: Capacity) -> Self {
         let config =
             SchedulerConfig { max_num_seqs, max_num_batched_tokens, max_idle_blocks: 8, capacity };
-        let (fake, plans, results, requests) = Default::default();
+        let (plans, results, requests) = Default::default();
+        let fake = Fake { speculates: capacity.drafted_samples > 0, ..Fake::default() };
         Self {
             config,
             scheduler: Scheduler::new(config),

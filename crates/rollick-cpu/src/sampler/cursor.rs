@@ -7,6 +7,7 @@ use rollick_core::{Noise, Selection, SlotInit};
 
 use crate::simd::{LANES, Lanes};
 
+#[derive(Clone)]
 pub(crate) struct Cursor {
     pub selection: Arc<Selection>,
     pub noise: Noise,
@@ -26,6 +27,11 @@ impl Cursor {
         };
         init.output.iter().for_each(|&id| cursor.advance(id));
         cursor
+    }
+
+    /// How many more tokens the sample may have.
+    pub fn room(&self) -> usize {
+        self.selection.max_tokens.saturating_sub(self.generated) as usize
     }
 
     pub fn advance(&mut self, id: u32) {

@@ -1,10 +1,12 @@
 //! The selector: logits in, a token and its logprobs out.
 //!
 //! Truncation only ever raises one floor under the logits, so ties at the boundary stay and nothing
-//! is sorted. The draw inverts the cumulative mass, in id order, with 64 random bits.
+//! is sorted. The draw takes 64 random bits. In the exact precision it inverts the cumulative mass, in id
+//! order, and in the fast one it is a race.
 
 mod cursor;
 mod mass;
+mod race;
 #[cfg(test)]
 mod tests;
 mod threshold;
@@ -13,7 +15,9 @@ use rollick_core::{Logprob, NonFinite, Selection, Token};
 
 pub(crate) use self::cursor::Cursor;
 use self::mass::{ONE, Weights};
+use self::race::Race;
 use self::threshold::{Search, for_each_at_least};
+use crate::Precision;
 use crate::simd::math::max;
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 
@@ -43,15 +47,17 @@ impl<'a> Distribution<'a> {
 pub(crate) struct Sampler<S> {
     s: S,
     vocab_size: usize,
+    precision: Precision,
+    race: Race,
     processed: Vec<Lanes>,
     weights: Weights,
     search: Search,
 }
 
 impl<S: Simd> Sampler<S> {
-    pub fn new(s: S, vocab_size: usize) -> Self {
-        let (processed, weights, search) = Default::default();
-        Self { s, vocab_size, processed, weights, search }
+    pub fn new(s: S, vocab_size: usize, precision: Precision) -> Self {
+        let (race, processed, weights, search) = Default::default();
+        Self { s, vocab_size, precision, race, processed, weights, search }
     }
 
     /// Picks the cursor's next token and advances it. `logits` may be padded with anything.
@@ -94,6 +100,8 @@ impl<S: Simd> Sampler<S> {
             let mut best = usize::MAX;
             for_each_at_least(s, drawn.logits, drawn.max, |id| best = best.min(id));
             best as u32
+        } else if self.precision == Precision::Fast {
+            self.race.run(s, &drawn, &self.weights, random)
         } else {
             self.weights.find(s, &drawn, ((u128::from(random) * u128::from(total)) >> 64) as u64)
         };

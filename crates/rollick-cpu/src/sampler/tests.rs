@@ -11,12 +11,22 @@ use crate::simd::with_simd;
 fn select(logits: &[f32], params: &SamplingParams, random: u64) -> Result<Token, NonFinite> {
     let limits = Limits { vocab_size: logits.len(), max_model_len: 8, eos_token_ids: vec![] };
     let selection = Arc::new(params.select(&limits, 1).unwrap());
-    let cursor =
-        Cursor::new(&SlotInit { slot: 0, selection, seed: 0, prompt: [0].into(), output: vec![] });
+    let cursor = Cursor::new(&SlotInit {
+        slot: 0,
+        selection,
+        seed: 0,
+        group: 0,
+        prompt: [0].into(),
+        output: vec![],
+    });
     let mut results = Isa::all().into_iter().map(|isa| {
         let mut padded = vec![[f32::NAN; LANES]; logits.len() / LANES + 2];
         padded.as_flattened_mut()[..logits.len()].copy_from_slice(logits);
-        with_simd!(isa, |s| Sampler::new(s, logits.len()).select(&mut padded, &cursor, random))
+        with_simd!(isa, |s| Sampler::new(s, logits.len(), Precision::Exact).select(
+            &mut padded,
+            &cursor,
+            random
+        ))
     });
     let portable = results.next().unwrap();
     results.for_each(|result| assert_eq!(result, portable));

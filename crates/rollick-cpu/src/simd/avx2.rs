@@ -5,18 +5,41 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Lanes, Simd};
+use super::{LANES, Lanes, Simd, Words};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2 {
+    vnni: bool,
+}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        present.then_some(Self { vnni: false })
     }
+
+    pub fn with_vnni(self) -> Option<Self> {
+        is_x86_feature_detected!("avxvnni").then_some(Self { vnni: true })
+    }
+}
+
+/// As assembly, so that the kernels around it are compiled once for CPUs with and without it.
+///
+/// # Safety
+/// The CPU has AVX-VNNI.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn dpwssd(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!(
+            "{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b,
+            options(pure, nomem, nostack, preserves_flags)
+        );
+    }
+    sums
 }
 
 macro_rules! supported {
@@ -38,6 +61,7 @@ macro_rules! halfwise {
 
 impl Simd for Avx2 {
     type V = [__m256; 2];
+    type I = [__m256i; 2];
     const NAME: &str = "AVX2";
 
     #[inline(always)]
@@ -120,6 +144,65 @@ impl Simd for Avx2 {
             let sum = &mut sums[r][column][half];
             *sum = supported!(_mm256_fmadd_ps(_mm256_set1_ps(inputs[r]), weights[half], *sum));
         }
+    }
+
+    #[inline(always)]
+    fn load_words(self, x: &Words) -> Self::I {
+        cast(*x)
+    }
+
+    #[inline(always)]
+    fn words(self, x: Self::I) -> Words {
+        cast(x)
+    }
+
+    #[inline(always)]
+    fn to_floats(self, x: Self::I) -> Self::V {
+        supported!([_mm256_cvtepi32_ps(x[0]), _mm256_cvtepi32_ps(x[1])])
+    }
+
+    fn has_vnni(self) -> bool {
+        self.vnni
+    }
+
+    #[inline(always)]
+    fn dot_pairs<const VNNI: bool>(
+        self,
+        mut sums: Self::I,
+        input: i32,
+        weights: &Words,
+    ) -> Self::I {
+        debug_assert!(self.vnni || !VNNI);
+        let input = supported!(_mm256_set1_epi32(input));
+        for (sum, weights) in sums.iter_mut().zip(self.load_words(weights)) {
+            *sum = supported!(match VNNI {
+                true => dpwssd(*sum, input, weights),
+                false => _mm256_add_epi32(*sum, _mm256_madd_epi16(input, weights)),
+            });
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, inputs: &[i32; 8], weights: &[Words; 4]) -> Self::I {
+        supported!({
+            // Sixteen products of 15 and 127 fit in an i16.
+            let (mut sums, mask) = ([_mm256_setzero_si256(); 2], _mm256_set1_epi8(15));
+            for (index, weights) in weights.iter().enumerate() {
+                let first = _mm256_set1_epi32(inputs[2 * index]);
+                let second = _mm256_set1_epi32(inputs[2 * index + 1]);
+                for (sum, both) in sums.iter_mut().zip(self.load_words(weights)) {
+                    let low = _mm256_maddubs_epi16(_mm256_and_si256(both, mask), first);
+                    let high = _mm256_and_si256(_mm256_srli_epi16::<4>(both), mask);
+                    *sum = _mm256_add_epi16(
+                        _mm256_add_epi16(*sum, low),
+                        _mm256_maddubs_epi16(high, second),
+                    );
+                }
+            }
+            let ones = _mm256_set1_epi16(1);
+            [_mm256_madd_epi16(sums[0], ones), _mm256_madd_epi16(sums[1], ones)]
+        })
     }
 
     #[inline(always)]

@@ -1,20 +1,44 @@
 //! AVX-512: sixteen lanes in one register.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use bytemuck::cast;
 
-use super::{LANES, Lanes, Simd};
+use super::{LANES, Lanes, Simd, Words};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512 {
+    vnni: bool,
+}
 
 impl Avx512 {
     /// A CPU with the byte instructions also has the foundation set, AVX2, FMA and F16C.
     pub fn detect() -> Option<Self> {
-        is_x86_feature_detected!("avx512bw").then_some(Self(()))
+        is_x86_feature_detected!("avx512bw").then_some(Self { vnni: false })
     }
+
+    pub fn with_vnni(self) -> Option<Self> {
+        is_x86_feature_detected!("avx512vnni").then_some(Self { vnni: true })
+    }
+}
+
+/// As assembly, so that the kernels around it are compiled once for CPUs with and without it.
+///
+/// # Safety
+/// The CPU has AVX-512 VNNI.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn dpwssd(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!(
+            "vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags)
+        );
+    }
+    sums
 }
 
 macro_rules! supported {
@@ -36,6 +60,7 @@ macro_rules! direct {
 
 impl Simd for Avx512 {
     type V = __m512;
+    type I = __m512i;
     const NAME: &str = "AVX-512";
     const WIDE: bool = true;
     const TILE_ROWS: usize = 12;
@@ -99,6 +124,56 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn at_least(self, a: __m512, b: __m512) -> u32 {
         supported!(_mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b)).into()
+    }
+
+    #[inline(always)]
+    fn load_words(self, x: &Words) -> __m512i {
+        // SAFETY: both are sixteen i32.
+        unsafe { transmute::<Words, __m512i>(*x) }
+    }
+
+    #[inline(always)]
+    fn words(self, x: __m512i) -> Words {
+        // SAFETY: both are sixteen i32.
+        unsafe { transmute::<__m512i, Words>(x) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, x: __m512i) -> __m512 {
+        supported!(_mm512_cvtepi32_ps(x))
+    }
+
+    fn has_vnni(self) -> bool {
+        self.vnni
+    }
+
+    #[inline(always)]
+    fn dot_pairs<const VNNI: bool>(self, sums: __m512i, input: i32, weights: &Words) -> __m512i {
+        debug_assert!(self.vnni || !VNNI);
+        let (input, weights) = (supported!(_mm512_set1_epi32(input)), self.load_words(weights));
+        supported!(match VNNI {
+            true => dpwssd(sums, input, weights),
+            false => _mm512_add_epi32(sums, _mm512_madd_epi16(input, weights)),
+        })
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, inputs: &[i32; 8], weights: &[Words; 4]) -> __m512i {
+        supported!({
+            // Sixteen products of 15 and 127 fit in an i16.
+            let (mut sum, mask) = (_mm512_setzero_si512(), _mm512_set1_epi8(15));
+            for (index, weights) in weights.iter().enumerate() {
+                let both = self.load_words(weights);
+                for (nibbles, input) in
+                    [both, _mm512_srli_epi16::<4>(both)].into_iter().zip(&inputs[2 * index..])
+                {
+                    let (nibbles, input) =
+                        (_mm512_and_si512(nibbles, mask), _mm512_set1_epi32(*input));
+                    sum = _mm512_add_epi16(sum, _mm512_maddubs_epi16(nibbles, input));
+                }
+            }
+            _mm512_madd_epi16(sum, _mm512_set1_epi16(1))
+        })
     }
 
     #[inline(always)]

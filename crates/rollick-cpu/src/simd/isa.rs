@@ -30,7 +30,11 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Choice::Avx2),
             #[cfg(target_arch = "x86_64")]
+            Avx2::detect().and_then(Avx2::with_vnni).map(Choice::Avx2),
+            #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Choice::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().and_then(Avx512::with_vnni).map(Choice::Avx512),
             #[cfg(target_arch = "aarch64")]
             Some(Choice::Neon(Neon)),
         ];
@@ -41,6 +45,7 @@ impl Isa {
         Self::all().pop().expect("the portable one is always there")
     }
 
+    /// Without VNNI, which no name tells apart.
     pub fn named(name: &str) -> Option<Self> {
         Self::all().into_iter().find(|isa| isa.name() == name)
     }

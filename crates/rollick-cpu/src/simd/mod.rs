@@ -18,10 +18,18 @@ pub(crate) use self::isa::{Choice, with_simd};
 
 pub(crate) const LANES: usize = 16;
 pub(crate) type Lanes = [f32; LANES];
+pub(crate) type Words = [i32; LANES];
+
+/// A vector that is one cache line.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Aligned(pub Lanes);
 
 /// An instruction set. A value exists only if the CPU has it.
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type V: Copy;
+    /// Sixteen i32. Their sums wrap.
+    type I: Copy;
     const NAME: &str;
     /// A vector is one of 32 registers, so tiles can be larger, and need that for enough chains.
     const WIDE: bool = false;
@@ -67,6 +75,34 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         for (&input, sums) in inputs.iter().zip(sums) {
             sums[column] = self.mul_add(self.splat(input), weights, sums[column]);
         }
+    }
+
+    fn load_words(self, x: &Words) -> Self::I;
+    fn words(self, x: Self::I) -> Words;
+    /// Rounds to the nearest.
+    fn to_floats(self, x: Self::I) -> Self::V;
+
+    /// Whether `dot_pairs` may be asked for `VNNI`.
+    fn has_vnni(self) -> bool {
+        false
+    }
+
+    /// Each word is two i16. Adds, to each lane, the dot product of its weights with `input`.
+    fn dot_pairs<const VNNI: bool>(self, sums: Self::I, input: i32, weights: &Words) -> Self::I;
+
+    /// The dot product of each lane's 32 unsigned nibbles with 32 i8. The low nibbles of word `i` take
+    /// input word `2 i`, and the high ones the next.
+    #[inline(always)]
+    fn dot_nibbles(self, inputs: &[i32; 8], weights: &[Words; 4]) -> Self::I {
+        let mut sums = [0; LANES];
+        for (index, input) in inputs.iter().enumerate() {
+            for (byte, input) in input.to_le_bytes().into_iter().enumerate() {
+                for (sum, word) in sums.iter_mut().zip(&weights[index / 2]) {
+                    *sum += (word >> (8 * byte + 4 * (index % 2)) & 15) * i32::from(input as i8);
+                }
+            }
+        }
+        self.load_words(&sums)
     }
 
     /// Asks for a cache line. The address need not be valid.

@@ -6,7 +6,7 @@ use std::array::from_fn;
 
 use bytemuck::cast;
 
-use super::{LANES, Lanes, Simd};
+use super::{LANES, Lanes, Simd, Words};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Neon;
@@ -32,6 +32,7 @@ macro_rules! quarterwise {
 
 impl Simd for Neon {
     type V = [float32x4_t; 4];
+    type I = [int32x4_t; 4];
     const NAME: &str = "NEON";
 
     #[inline(never)]
@@ -85,6 +86,37 @@ impl Simd for Neon {
         let bits: [uint32x4_t; 4] = cast(from_fn::<u32, LANES, _>(|lane| 1 << lane));
         let [p, q, r, t] = from_fn(|i| supported!(vandq_u32(vcgeq_f32(a[i], b[i]), bits[i])));
         supported!(vaddvq_u32(vorrq_u32(vorrq_u32(p, q), vorrq_u32(r, t))))
+    }
+
+    #[inline(always)]
+    fn load_words(self, x: &Words) -> Self::I {
+        cast(*x)
+    }
+
+    #[inline(always)]
+    fn words(self, x: Self::I) -> Words {
+        cast(x)
+    }
+
+    #[inline(always)]
+    fn to_floats(self, x: Self::I) -> Self::V {
+        x.map(|words| supported!(vcvtq_f32_s32(words)))
+    }
+
+    #[inline(always)]
+    fn dot_pairs<const VNNI: bool>(self, sums: Self::I, input: i32, weights: &Words) -> Self::I {
+        let weights = self.load_words(weights);
+        from_fn(|quarter| {
+            supported!({
+                let (low, high) =
+                    (vmovn_s32(weights[quarter]), vshrn_n_s32::<16>(weights[quarter]));
+                vmlal_n_s16(
+                    vmlal_n_s16(sums[quarter], low, input as i16),
+                    high,
+                    (input >> 16) as i16,
+                )
+            })
+        })
     }
 
     #[inline(always)]

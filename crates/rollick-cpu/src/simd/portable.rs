@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{LANES, Lanes, Simd};
+use super::{LANES, Lanes, Simd, Words};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -23,6 +23,7 @@ macro_rules! lanewise {
 
 impl Simd for Portable {
     type V = Lanes;
+    type I = Words;
     const NAME: &str = "portable";
     // So that the tests reach these tiles on every machine.
     const WIDE: bool = true;
@@ -67,6 +68,28 @@ impl Simd for Portable {
         min(a, b) => if a < b { a } else { b };
         zero_if_less(a, b, x) => if a < b { 0.0 } else { x };
         low_bits_to_exponent(x) => f32::from_bits(x.to_bits() << 23);
+    }
+
+    #[inline]
+    fn load_words(self, x: &Words) -> Words {
+        *x
+    }
+
+    #[inline]
+    fn words(self, x: Words) -> Words {
+        x
+    }
+
+    #[inline]
+    fn to_floats(self, x: Words) -> Lanes {
+        x.map(|word| word as f32)
+    }
+
+    #[inline]
+    fn dot_pairs<const VNNI: bool>(self, sums: Words, input: i32, weights: &Words) -> Words {
+        let low = |word: i32| i32::from(word as i16);
+        let dot = |word| (low(word) * low(input)).wrapping_add((word >> 16) * (input >> 16));
+        from_fn(|lane| sums[lane].wrapping_add(dot(weights[lane])))
     }
 
     #[inline]

@@ -54,7 +54,7 @@ impl<S: Simd> Step<'_, S> {
                 let heads = qk[q_size..].chunks_exact(head_dim).zip(v.chunks_exact(head_dim));
                 for (head, (key, value)) in heads.enumerate() {
                     // SAFETY: a plan writes each place in the cache from one row.
-                    unsafe { writer.store(block, position % BLOCK_SIZE, head, key, value) };
+                    unsafe { writer.store(s, block, position % BLOCK_SIZE, head, key, value) };
                 }
             },
         );
@@ -99,10 +99,15 @@ impl<S: Simd> Step<'_, S> {
                 }
             };
             let mut queries: Vec<_> = run.clone().map(query).collect();
+            let precision = cache.layout.precision;
             // SAFETY: the plan's stores are done, and no transfer writes a block of a plan.
             let cache = unsafe { cache.head(layer.index, head) };
             let attention = attention::Attention { s, cache, head_dim, scale };
-            attention.run(&mut queries, &mut scratch[thread].lock().expect("no task panicked").0);
+            attention.run(
+                precision,
+                &mut queries,
+                &mut scratch[thread].lock().expect("no task panicked").0,
+            );
             for (row, query) in run.zip(queries).filter(|_| layer.spec.gated) {
                 let gates = part(row, config.q_size() + 2 * config.kv_size());
                 vectorized!(s, gate(s, query.out, Gate::Sigmoid, gates));

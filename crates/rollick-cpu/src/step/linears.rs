@@ -11,12 +11,13 @@ use crate::lora::{Adapter, Terms};
 use crate::memory::Grid;
 use crate::pool::Pool;
 use crate::product::{Group, Output, multiply};
-use crate::simd::Simd;
+use crate::simd::{Aligned, Simd};
 
 pub(super) struct Linears<'a> {
     weights: &'a Weights,
     /// For each of the workspace's rows, unless none has one.
     adapters: Vec<Option<&'a Adapter>>,
+    rounded: Vec<Aligned>,
 }
 
 /// Which rows of a grid a product takes.
@@ -39,7 +40,7 @@ impl<'a> Linears<'a> {
                 adapters[chunk.rows.clone()].fill(Some(adapter.packed()));
             }
         }
-        Self { weights, adapters }
+        Self { weights, adapters, rounded: Vec::new() }
     }
 
     /// The workspace has dropped all of the plan's rows but these.
@@ -51,7 +52,7 @@ impl<'a> Linears<'a> {
     /// Each group is a matrix and the rows of the output that it gives. Together they start at row 0
     /// and leave no gap.
     pub fn multiply<S: Simd>(
-        &self,
+        &mut self,
         (s, pool): (S, &mut Pool),
         groups: &[(LinearId, Range<usize>)],
         input: Input,
@@ -72,6 +73,14 @@ impl<'a> Linears<'a> {
             matrix: &self.weights[*id],
             rows: rows.clone(),
         };
-        multiply(s, pool, &Vec::from_iter(groups.iter().map(group)), input, terms.as_ref(), output);
+        multiply(
+            s,
+            pool,
+            &Vec::from_iter(groups.iter().map(group)),
+            input,
+            &mut self.rounded,
+            terms.as_ref(),
+            output,
+        );
     }
 }

@@ -11,7 +11,7 @@ use rollick_core::{StepOutput, StepPlan};
 use rollick_model::{Attention, Decoder, DeltaNet, Experts, LinearId, Mlp, Norms, Ops, VectorId};
 
 use self::linears::{Input, Linears};
-pub(crate) use self::workspace::Workspace;
+pub(crate) use self::workspace::{LOGIT_ROWS, Workspace};
 use crate::matrix::Matrix;
 use crate::pool::{Pool, share};
 use crate::product::Output;
@@ -23,15 +23,18 @@ const ROWS_PER_TASK: usize = 16;
 
 pub(crate) type Weights = Decoder<Matrix, Vec<f32>>;
 
+/// The workspace has begun the plan, or another of the same samples. With `copy`, the products use that.
 pub(crate) fn run<S: Simd>(
     space: &mut Workspace<S>,
     weights: &Weights,
+    copy: Option<&Weights>,
     plan: &StepPlan,
 ) -> StepOutput {
-    space.begin(plan);
+    space.place_rows(plan);
     let routes = vec![0; plan.tokens.len() * space.routes_per_row];
     let output = StepOutput { routes, ..Default::default() };
-    let mut step = Step { space, weights, linears: Linears::new(weights, plan), plan, output };
+    let mut step =
+        Step { space, weights, linears: Linears::new(copy.unwrap_or(weights), plan), plan, output };
     weights.forward(&mut step);
     step.output
 }

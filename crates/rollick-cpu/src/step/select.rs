@@ -12,8 +12,10 @@ use crate::product::Output;
 use crate::simd::Simd;
 
 impl<S: Simd> Step<'_, S> {
+    /// A sample with drafts has a pick in each of its rows, and keeps picking while it draws its drafts.
+    /// Such a plan has at most [`LOGIT_ROWS`] rows.
     pub(super) fn select_tokens(&mut self, norm: VectorId, head: LinearId) {
-        let StepPlan { picks, scores, .. } = self.plan;
+        let StepPlan { picks, scores, tokens, .. } = self.plan;
         // Picks come first, then scores.
         let results: Vec<OnceLock<Result<Token, NonFinite>>> =
             vec![OnceLock::new(); picks.len() + scores.len()];
@@ -31,22 +33,35 @@ impl<S: Simd> Step<'_, S> {
             let output = (Output::Divide(w.config.scales.logits), &mut w.logits);
             self.linears.multiply((w.s, &mut w.pool), &[(head, 0..batch.len())], input, output);
             let logits = w.logits.split();
-            w.pool.run(batch.len(), |row, thread| {
-                // SAFETY: each task has its own row.
-                let (index, logits) = (batch.start + row, unsafe { logits.row(row) });
+            // A sample's rows go in turn, since each pick is part of the history of the next.
+            let slot = |row: usize| picks.get(batch.start + row).map(|pick| pick.slot);
+            let goes_on = |row: usize| row > 0 && slot(row).is_some() && slot(row) == slot(row - 1);
+            let firsts: Vec<_> = (0..batch.len()).filter(|&row| !goes_on(row)).collect();
+            w.pool.run(firsts.len(), |task, thread| {
                 let sampler = &mut w.scratch[thread].lock().expect("no task panicked").1;
-                results[index].get_or_init(|| match picks.get(index) {
-                    Some(pick) => {
-                        let mut cursor = w.cursors[pick.slot].lock().expect("no task panicked");
-                        sampler.pick(logits, cursor.as_mut().expect("the slot was initialized"))
+                for row in firsts[task]..firsts.get(task + 1).copied().unwrap_or(batch.len()) {
+                    // SAFETY: each task has its own rows.
+                    let (index, logits) = (batch.start + row, unsafe { logits.row(row) });
+                    let result = results[index].get_or_init(|| match picks.get(index) {
+                        Some(pick) => {
+                            let mut cursor = w.cursors[pick.slot].lock().expect("no task panicked");
+                            sampler.pick(logits, cursor.as_mut().expect("the slot was initialized"))
+                        }
+                        None => {
+                            sampler.score(logits, score(index).target, score(index).top_logprobs)
+                        }
+                    });
+                    let draft = picks.get(index + 1).and_then(|next| tokens[next.row]);
+                    if !result.as_ref().is_ok_and(|token| Some(token.id) == draft) {
+                        break;
                     }
-                    None => sampler.score(logits, score(index).target, score(index).top_logprobs),
-                });
+                }
             });
         }
-        let mut results =
-            results.into_iter().map(|result| result.into_inner().expect("its task ran"));
-        self.output.picks = results.by_ref().take(picks.len()).map(|token| vec![token]).collect();
-        self.output.scores = results.collect();
+        let mut results = results.into_iter().map(OnceLock::into_inner);
+        let samples = picks.chunk_by(|a, b| a.slot == b.slot);
+        self.output.picks =
+            samples.map(|own| results.by_ref().take(own.len()).flatten().collect()).collect();
+        self.output.scores = results.map(|result| result.expect("its task ran")).collect();
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use rollick_core::StepPlan;
+use rollick_core::{Slot, StepPlan};
 use rollick_model::ModelConfig;
 
 use super::experts::Routing;
@@ -15,7 +15,7 @@ use crate::simd::Simd;
 use crate::{CpuConfig, attention};
 
 /// Logits exist for this many rows at a time, which is enough to hide the read of the head.
-pub(super) const LOGIT_ROWS: usize = 66;
+pub(crate) const LOGIT_ROWS: usize = 66;
 
 /// Where a row's token lies.
 pub(super) struct Row {
@@ -60,8 +60,12 @@ impl<S: Simd> Workspace<S> {
         pool: Pool,
         cache: KvCache,
     ) -> Result<Self, CpuError> {
-        let scratch =
-            || Mutex::new((attention::Scratch::default(), Sampler::new(s, model.vocab_size)));
+        let scratch = || {
+            Mutex::new((
+                attention::Scratch::default(),
+                Sampler::new(s, model.vocab_size, config.precision),
+            ))
+        };
         let (rows, arena) = (config.max_rows, &mut Arena::default());
         let (net, routed) = (model.delta_net_layers().next(), model.routed_layers().next());
         let [channels, net_gates, values] =
@@ -114,9 +118,14 @@ impl<S: Simd> Workspace<S> {
         grids.into_iter().try_for_each(|grid| grid.release(&mut arena))
     }
 
-    /// Does what a plan asks for before its first layer.
-    pub(super) fn begin(&mut self, plan: &StepPlan) {
-        let Self { pool, cache, config, .. } = self;
+    pub fn cursor(&mut self, slot: Slot) -> &mut Cursor {
+        let cursor = self.cursors[slot].get_mut().expect("no task panicked");
+        cursor.as_mut().expect("the slot was initialized")
+    }
+
+    /// Does what a plan asks for before any of its rows.
+    pub fn begin(&mut self, plan: &StepPlan) {
+        let Self { pool, cache, .. } = self;
         // SAFETY: a plan copies from cached blocks, which are complete, into its own.
         pool.run(plan.copies.len(), |index, _| unsafe { cache.copy(plan.copies[index]) });
         let fresh = plan.chunks.iter().filter(|chunk| chunk.position == 0);
@@ -126,6 +135,10 @@ impl<S: Simd> Workspace<S> {
         for init in &plan.slot_inits {
             self.cursors[init.slot] = Mutex::new(Some(Cursor::new(init)));
         }
+    }
+
+    pub(super) fn place_rows(&mut self, plan: &StepPlan) {
+        let config = &self.config;
         self.rows.clear();
         for chunk in &plan.chunks {
             for (position, row) in (chunk.position..).zip(chunk.rows.clone()) {

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::cli::adapters;
 use crate::cli::console::{self, MAX_REPORTS, Progress, count};
 use crate::cli::lines::{Line, Lines};
-use crate::cli::rollout::{MAX_LINE_BYTES, Origin, Rollout, Sample};
+use crate::cli::rollout::{self, MAX_LINE_BYTES, Origin, Rollout, Sample};
 use crate::cli::window::{self, Outcome};
 
 const EXAMPLES: &str = "\
@@ -50,24 +50,34 @@ pub fn run(args: Args) -> Result<u8> {
     jobs.next_if(Result::is_err).transpose()?;
     ensure!(jobs.peek().is_some(), "{name} has no rollouts, so there is nothing to compare");
 
-    let has_experts = |job: &Result<(u64, Rollout, usize)>| {
-        job.as_ref().is_ok_and(|(_, line, _)| line.origin.params.enable_return_routed_experts)
+    // What an engine must have to replay a line: whether it records routed experts, and a precision.
+    let needs = |job: &Result<(u64, Rollout, usize)>| {
+        let origin = job.as_ref().ok().map(|(_, line, _)| &line.origin);
+        (
+            origin.is_some_and(|origin| origin.params.enable_return_routed_experts),
+            origin.and_then(|origin| rollout::precision(&config, &origin.numerics)),
+        )
     };
     let (mut replayed, mut tokens, mut differing) = (0, 0, 0);
-    // The lines may be a stream, so the engine starts again at the first that has routed experts.
+    // The lines may be a stream, so the engine starts again at the first that needs another.
     while differing < MAX_REPORTS
         && let Some(first) = jobs.peek()
     {
-        let records = args.engine.enable_return_routed_experts || has_experts(first);
-        let config = EngineConfig { enable_return_routed_experts: records, ..config.clone() };
+        let (experts, precision) = needs(first);
+        let records = args.engine.enable_return_routed_experts || experts;
+        let serves = |job: &_| {
+            let (experts, own) = needs(job);
+            Result::is_err(job) || (records || !experts) && own == precision
+        };
+        let config =
+            EngineConfig { enable_return_routed_experts: records, precision, ..config.clone() };
         let engine = window::load(&args.model, config)?;
         let adapters = adapters::load(&engine, &args.adapter)?;
-        let served =
-            iter::from_fn(|| jobs.next_if(|job| records || !has_experts(job))).map(|job| {
-                let job = job?;
-                let request = request(&job.1, &adapters).with_context(|| place(job.0))?;
-                Ok((job, request))
-            });
+        let served = iter::from_fn(|| jobs.next_if(serves)).map(|job| {
+            let job = job?;
+            let request = request(&job.1, &adapters).with_context(|| place(job.0))?;
+            Ok((job, request))
+        });
         let mut progress = Progress::spinner("lines replayed");
         for job in window::in_order(&engine, served, |&(.., bytes)| bytes) {
             let ((number, stored, _), outcome) = job?;

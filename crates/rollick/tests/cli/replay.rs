@@ -56,6 +56,19 @@ fn a_file_matches_under_other_engine_flags() {
 }
 
 #[test]
+fn each_line_is_replayed_in_its_own_precision_unless_the_flag_names_one() {
+    for workspace in Workspace::of_each_kind() {
+        let [exact, fast] = ["exact", "fast"]
+            .map(|name| workspace.generate(&format!("{EVERYTHING} --precision {name}")));
+        assert_eq!(parse(&fast)[0]["numerics"], "cpu-fast-1");
+        let ran =
+            replay(&workspace, &[&*fast, &exact, &fast].concat(), "--speculation off").succeeds();
+        assert_eq!(ran.stdout, "ok: the same bits in 18 lines (144 tokens)\n");
+        assert_differs(&replay(&workspace, &fast, "--precision exact"), "line 1", "other numerics");
+    }
+}
+
+#[test]
 fn lines_match_after_being_mixed_annotated_and_written_again() {
     for workspace in Workspace::of_each_kind() {
         let scored_only = "--max-tokens 0 --prompt-logprobs 0";

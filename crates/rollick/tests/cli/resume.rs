@@ -30,6 +30,19 @@ pub fn assert_refused(workspace: &Workspace, file: &str, flags: &str, words: &st
 }
 
 #[test]
+fn a_run_resumes_in_the_precision_of_its_file() {
+    let workspace = Workspace::new();
+    let whole = workspace.generate(&format!("{FLAGS} --seed 12345 --precision fast"));
+    for cut in [end_of(&whole, 1) - 1, end_of(&whole, 4)] {
+        workspace.write("out.jsonl", &whole[..cut]);
+        resume(&workspace, FLAGS).succeeds();
+        assert_eq!(workspace.read("out.jsonl"), whole);
+    }
+    let flags = format!("{FLAGS} --precision exact");
+    assert_refused(&workspace, &whole[..end_of(&whole, 4)], &flags, "from cpu-fast-1 to cpu-1");
+}
+
+#[test]
 fn a_run_cut_at_any_byte_resumes_to_the_same_bytes() {
     let (workspace, whole) = unbroken();
     let around_newlines = (1..=9).map(|lines| end_of(&whole, lines)).flat_map(|at| [at - 1, at]);

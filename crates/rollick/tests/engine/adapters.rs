@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::control::{in_mid_request, long};
 use crate::replay::models;
-use crate::support::{Folder, config, model, on_cuda, probe, size, skip, tokens, up_to};
+use crate::support::{Folder, bound, config, model, on_cuda, probe, size, skip, tokens, up_to};
 
 fn settings() -> EngineConfig {
     EngineConfig { enable_lora: true, max_lora_rank: size(8), max_loras: size(2), ..config() }
@@ -59,7 +59,11 @@ fn an_adapter_computes_what_merging_it_in_f32_does() {
         };
         let (adapted, base) =
             (gap(scores(&engine, engine.load_adapter("a", lora).ok())), gap(scores(&engine, None)));
-        assert!(adapted < 1e-4 && base > 0.5, "{}: {adapted}, {base}", folder.1.config);
+        assert!(
+            f64::from(adapted) < bound(1e-4, 1e-2) && base > 0.5,
+            "{}: {adapted}, {base}",
+            folder.1.config
+        );
     }
 }
 

@@ -1,6 +1,7 @@
 //! The engine, through the public API, on tiny models.
 //!
-//! Every test runs on the device that `ROLLICK_TEST_DEVICE` names, or on the CPU. Those of control,
+//! Every test runs on the device that `ROLLICK_TEST_DEVICE` names, or on the CPU, and with
+//! `ROLLICK_TEST_PRECISION` and `ROLLICK_TEST_SPECULATION` if they are set. Those of control,
 //! handoff and weights run on the kind of model that `ROLLICK_TEST_MODEL` names, or on a dense one.
 
 mod adapters;
@@ -13,6 +14,7 @@ mod panic;
 mod plain;
 mod replay;
 mod sampling;
+mod speculation;
 mod states;
 mod stopping;
 mod support;

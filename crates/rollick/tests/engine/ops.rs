@@ -5,7 +5,7 @@ use rollick_model::DType;
 use serde_json::{Value, json};
 
 use crate::plain;
-use crate::support::{Folder, config, on_cuda, size, up_to};
+use crate::support::{Folder, bound, config, on_cuda, size, up_to};
 
 /// Compares every logprob after each of 100 tokens, taken many and few at a time. Tensors whose
 /// names hold one of `silenced` are zero.
@@ -42,7 +42,7 @@ fn check(mut model: Value, silenced: &[&str]) {
         let mean = errors.iter().sum::<f64>() / errors.len() as f64;
         let worst = errors.into_iter().fold(0.0, f64::max);
         // Logits are a few units in size, and a GPU rounds each product's input by up to 2^-8.
-        let bound = if on_cuda() { 1e-2 } else { 1e-5 };
+        let bound = if on_cuda() { 1e-2 } else { bound(1e-5, 1e-3) };
         assert!(
             mean < bound && worst < 10.0 * bound,
             "{rows} rows: mean {mean:e}, worst {worst:e}"

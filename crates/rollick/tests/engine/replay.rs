@@ -1,6 +1,7 @@
 //! The replay promise: nothing but the weights, prompt, parameters and seed changes a bit.
 
 use fastrand::Rng;
+use rollick::Speculation::{Always, AlwaysWrong, Auto, Lookup, Off};
 use rollick::{
     Completion, Device, Engine, EngineConfig, LogprobsMode, Request, SamplingParams, Token,
 };
@@ -41,7 +42,7 @@ fn either<T>(rng: &mut Rng, a: T, b: T) -> T {
     if rng.bool() { a } else { b }
 }
 
-fn random_request(rng: &mut Rng) -> Request {
+pub fn random_request(rng: &mut Rng) -> Request {
     // Prefixes of two texts, so that requests share blocks.
     let mut text = Rng::with_seed(rng.u64(..2));
     let prompt = (0..rng.usize(1..90)).map(|_| text.u32(..211)).collect();
@@ -70,7 +71,7 @@ fn random_request(rng: &mut Rng) -> Request {
 }
 
 /// Debug output tells every two floats apart, 0 and -0 too.
-fn bits(value: &impl std::fmt::Debug) -> String {
+pub fn bits(value: &impl std::fmt::Debug) -> String {
     format!("{value:?}")
 }
 
@@ -118,8 +119,9 @@ fn samples_are_the_same_in_any_company(enable_lora: bool) {
             adapter: engine.adapter(&adapter.to_string()).ok(),
             ..request.clone()
         };
+        let off = EngineConfig { speculation: Off, ..config() };
         // An engine that never had an adapter vouches for the base.
-        let (quiet, plain) = (load(&config()), folder.engine());
+        let (quiet, plain) = (load(&off), folder.load(&off));
         let expect = |request: &(usize, Request)| {
             let engine = if request.0 == 3 { &plain } else { &quiet };
             bits(&alone(engine, &on(engine, request)))
@@ -141,7 +143,12 @@ fn samples_are_the_same_in_any_company(enable_lora: bool) {
                 max_num_seqs: size(rng.usize(3..40)),
                 max_num_batched_tokens: size([1, 7, 16, 33, 300][rng.usize(..5)]),
                 kv_cache_tokens: cache_for(&quiet, if tight { rng.usize(128..260) } else { 4096 }),
-                ..Default::default()
+                speculation: if on_cuda() {
+                    Off
+                } else {
+                    [Always, Off, AlwaysWrong, Auto, Lookup][round % 5]
+                },
+                ..config()
             };
             let engine = load(&config);
             let order = rng.u64(..);
@@ -237,6 +244,7 @@ fn the_numerics_id_names_these_bits() {
     let digest = &digest.finalize().to_hex()[..16];
     match &*numerics {
         "cpu-1" => assert_eq!(digest, "5c2f0c9b3727eb73"),
+        "cpu-fast-1" => assert_eq!(digest, "4e18e27c0436dc34"),
         "cuda-1-emulator" => assert_eq!(digest, "2e00d920d64e4e45"),
         _ if matches!(config().device, Device::Cuda(_)) => {
             skip(&format!("{numerics} has no digest on record; it is {digest}"))

@@ -2,7 +2,7 @@
 
 use rollick::{Device, Engine, LogprobsMode, SamplingParams, Token};
 
-use crate::support::{Folder, device, sample, up_to};
+use crate::support::{Folder, bound, device, sample, up_to};
 
 /// The emulator runs a thread at a time, so it gets fewer draws, and fewer yet of a wide vocabulary.
 pub fn draws(vocab_size: usize) -> usize {
@@ -105,7 +105,8 @@ fn check_distributions(logits: &[f32], top_k: u32, min_p: f32) {
         let (p, tokens) = (reference(logits, &params), draw(&engine, &params));
         assert_follows(tokens.iter().map(|token| token.id), &p, what);
         let error = |token: &Token| (f64::from(token.logprob) - p[token.id as usize].ln()).abs();
-        assert!(tokens.iter().all(|token| error(token) < 1e-5), "{what}: a wrong logprob");
+        let worst = tokens.iter().map(error).fold(0.0, f64::max);
+        assert!(worst < bound(1e-5, 1e-3), "{what}: a logprob is off by {worst}");
     }
 }
 
@@ -143,7 +144,10 @@ fn first_token(engine: &Engine, prompt: &[u32], params: SamplingParams) -> Token
 
 #[track_caller]
 fn assert_close(got: f32, probability: f64) {
-    assert!((f64::from(got) - probability.ln()).abs() < 1e-5, "{got} is not ln {probability}");
+    assert!(
+        (f64::from(got) - probability.ln()).abs() < bound(1e-5, 1e-3),
+        "{got} is not ln {probability}"
+    );
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use rollick::{
-    Completion, Device, Engine, EngineConfig, LoraFiles, NamedTensor, Request, SamplingParams,
-    Stats, Token, WeightUpdate,
+    Completion, Device, Engine, EngineConfig, LoraFiles, NamedTensor, Precision, Request,
+    SamplingParams, Speculation, Stats, Token, WeightUpdate,
 };
 use rollick_model::DType;
 use rollick_model::testing::{TinyModel, hybrid, mixture};
@@ -21,9 +21,24 @@ pub fn on_cuda() -> bool {
     matches!(device(), Device::Cuda(_) | Device::CudaEmulator { .. })
 }
 
-/// The test's device, with one thread since tests run side by side.
+/// The test's device, precision and speculation, with one thread since tests run side by side.
 pub fn config() -> EngineConfig {
-    EngineConfig { device: device(), threads: size(1), ..Default::default() }
+    let precision = std::env::var("ROLLICK_TEST_PRECISION").ok().map(|name| name.parse().unwrap());
+    let speculation = std::env::var("ROLLICK_TEST_SPECULATION")
+        .map_or(Speculation::Auto, |name| name.parse().unwrap());
+    EngineConfig {
+        device: device(),
+        threads: size(1),
+        precision,
+        speculation,
+        ..Default::default()
+    }
+}
+
+/// The bound on an error, for the test's precision. `fast` rounds each product's inputs to 16 bits or
+/// a few less, where f32 has 24.
+pub fn bound(exact: f64, fast: f64) -> f64 {
+    if config().precision == Some(Precision::Fast) { fast } else { exact }
 }
 
 /// The test's kind of model. A dense one takes `dense` for its config.

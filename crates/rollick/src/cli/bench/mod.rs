@@ -1,5 +1,6 @@
 //! `rollick bench`
 
+mod tail;
 mod workload;
 
 use std::num::NonZeroUsize;
@@ -27,7 +28,7 @@ Examples:
 pub struct Args {
     /// A model's folder, or its name on the Hugging Face Hub
     model: String,
-    /// The workloads to run (default: all but grpo-large)
+    /// The workloads to run (default: grpo, ragged, single and prefill)
     #[arg(long, value_delimiter = ',')]
     workload: Vec<Workload>,
     /// Runs of each workload; the median counts
@@ -66,7 +67,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let workloads = if args.workload.is_empty() { &Workload::USUAL[..] } else { &args.workload };
     let config = adapters::enable(args.adapter.as_slice(), &args.engine)?;
     let model = Model::open(&crate::model_dir(&args.model)?)?;
-    let backend = Backend::open(args.engine.device, &model.schema.config)?;
+    let backend = Backend::open(&args.engine, &model.schema.config)?;
     let costs = Costs::new(model, backend.is_gpu());
     let before = backend.measure_ceilings(&args.engine)?;
 
@@ -77,14 +78,18 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let mut times = vec![Vec::new(); workloads.len()];
     for _ in 0..args.runs.get() {
         for (workload, times) in workloads.iter().zip(&mut times) {
-            let seconds = time(&engine, &adapter, &workload.shapes());
+            let seconds = match workload {
+                Workload::Tail => tail::rate(&engine, &adapter)
+                    .map(|rate| workload.counted_tokens() as f64 / rate),
+                _ => time(&engine, &adapter, &workload.shapes()),
+            };
             times.push(seconds.with_context(|| format!("workload {}", name(*workload)))?);
         }
     }
     drop(engine);
 
     // A busy neighbour can only lower a ceiling, so the higher reading is the truer one.
-    let after = Backend::open(args.engine.device, &costs.config)?.measure_ceilings(&args.engine)?;
+    let after = Backend::open(&args.engine, &costs.config)?.measure_ceilings(&args.engine)?;
     let ceilings = Ceilings {
         flops: before.flops.max(after.flops),
         bandwidth: before.bandwidth.max(after.bandwidth),

@@ -11,10 +11,14 @@ pub enum Workload {
     Grpo,
     /// 64 prompts of 32 tokens, 8 to 256 new tokens
     Ragged,
+    /// 2 prompts of 128 tokens, 8 samples each, 1,024 new tokens
+    Long,
     /// One prompt of 16 tokens, 128 new tokens
     Single,
     /// One prompt of 1,024 tokens, 1 new token; counts prompt tokens
     Prefill,
+    /// 8 math and code problems, one sample at a time, to their end or 512 tokens
+    Tail,
     /// 32 prompts of 256 tokens, 8 samples each, 512 new tokens; for a GPU
     GrpoLarge,
 }
@@ -72,6 +76,9 @@ impl Workload {
         match self {
             Self::Grpo => vec![shape(256, 8, 64); 8],
             Self::Ragged => [8, 16, 16, 32, 32, 64, 64, 256].map(|new| shape(32, 1, new)).repeat(8),
+            Self::Long => vec![shape(128, 8, 1024); 2],
+            // Its sizes come out of the run. The limit takes a typical one.
+            Self::Tail => vec![shape(128, 1, 256)],
             Self::GrpoLarge => vec![shape(256, 8, 512); 32],
             Self::Single => vec![shape(16, 1, 128)],
             Self::Prefill => vec![shape(1024, 1, 1)],

@@ -13,7 +13,7 @@ use super::output::Output;
 use super::{Args, resume, row, sampling};
 use crate::cli::console::{self, Progress, count};
 use crate::cli::lines::Lines;
-use crate::cli::rollout::{Origin, Params, Rollout, Run, Sample, VERSION};
+use crate::cli::rollout::{self, Origin, Params, Rollout, Run, Sample, VERSION};
 use crate::cli::{adapters, window};
 
 /// Everything that decides the bytes of the rollout file.
@@ -33,10 +33,11 @@ pub type Group = (Rc<Prompt>, Range<u32>);
 pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     // What can fail without the model fails before the wait for it.
     let mut params = args.sampling.params(&args.engine)?;
-    let config = adapters::enable(args.adapter.as_slice(), &args.engine)?;
+    let mut config = adapters::enable(args.adapter.as_slice(), &args.engine)?;
     let lines = Lines::open(input, row::MAX_LINE_BYTES)?;
     let existing = Output::existing(path, args.resume)?;
     let earlier = existing.as_ref().map(resume::earlier_run).transpose()?.unwrap_or_default();
+    config.precision = rollout::precision(&config, earlier.numerics.as_deref().unwrap_or_default());
     let spool = Output::scratch_file(path)?;
 
     let engine = window::load(&args.model, config)?;

@@ -13,19 +13,29 @@ use crate::cli::rollout::{self, Origin, Params, Rollout};
 pub struct EarlierRun {
     pub seed: Option<u64>,
     pub model: Option<String>,
+    pub numerics: Option<String>,
 }
 
 pub fn earlier_run(output: &Output) -> Result<EarlierRun> {
     let first = output.lines()?.next().transpose()?.unwrap_or_default();
     if first.ends_with(b"\n") {
         let origin = Rollout::parse(&first).with_context(|| refusal(output, 1))?.origin;
-        return Ok(EarlierRun { seed: Some(origin.run.seed), model: Some(origin.model) });
+        return Ok(EarlierRun {
+            seed: Some(origin.run.seed),
+            model: Some(origin.model),
+            numerics: Some(origin.numerics),
+        });
     }
     let seed = first.strip_prefix(rollout::opening().as_bytes()).and_then(|rest| {
         let digits = &rest[..rest.iter().position(|&byte| byte == b'"')?];
         str::from_utf8(digits).ok()?.parse().ok()
     });
-    Ok(EarlierRun { seed, model: None })
+    // Inside a JSON string these quotes would be escaped.
+    let text = String::from_utf8_lossy(&first);
+    let numerics = text
+        .split_once(r#","numerics":""#)
+        .and_then(|(_, rest)| Some(rest.split_once('"')?.0.into()));
+    Ok(EarlierRun { seed, model: None, numerics })
 }
 
 /// Checks every line, drops an unfinished one, and returns how many samples are done.
@@ -99,7 +109,7 @@ fn check_run(stored: &Origin, plan: &Plan) -> Result<()> {
     let (was, now) = (&stored.numerics, &engine.numerics);
     ensure!(
         was == now,
-        "the numerics changed from {was} to {now}; use the same release and device as before"
+        "the numerics changed from {was} to {now}; use the same release, device and --precision as before"
     );
     let (was, now) = (&stored.eos_token_ids, &engine.limits.eos_token_ids);
     ensure!(was == now, "the model's EOS ids changed from {was:?} to {now:?}");

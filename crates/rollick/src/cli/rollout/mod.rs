@@ -14,6 +14,7 @@ use serde_json::value::RawValue;
 pub use self::params::{LogprobsMode, Params};
 pub use self::sample::Sample;
 use crate::cli::lines::json_problem;
+use crate::{Device, EngineConfig, Precision};
 
 pub const VERSION: u32 = 1;
 
@@ -69,6 +70,13 @@ pub struct Digests {
     pub prompts: String,
     /// Which rows fit in the context, and their token limits.
     pub limits: String,
+}
+
+/// The precision that gives a line's `numerics`, unless the flags choose one or a GPU.
+pub fn precision(config: &EngineConfig, numerics: &str) -> Option<Precision> {
+    let of_line = Precision::of_numerics(numerics).filter(|&own| own != Precision::default());
+    let on_gpu = matches!(config.device, Device::Cuda(_) | Device::CudaEmulator { .. });
+    config.precision.or(of_line.filter(|_| !on_gpu))
 }
 
 /// How each line starts, up to the digits of the run's seed.

@@ -70,7 +70,7 @@ impl Lookup {
         let siblings = others.filter(|&(group, _)| group == own.group).map(|(_, output)| output);
 
         let (mut matched, mut rest, mut budget) = (0, &[][..], MAX_SEARCHED);
-        for text in [&own.output[..], &own.prompt].into_iter().chain(siblings) {
+        'search: for text in [&own.output[..], &own.prompt].into_iter().chain(siblings) {
             let text = &text[text.len().saturating_sub(budget)..];
             budget -= text.len();
             for end in (1..text.len()).rev().filter(|&end| text[end - 1] == recent[0]) {
@@ -78,6 +78,9 @@ impl Lookup {
                     text[..end].iter().rev().zip(&recent).take_while(|(a, b)| a == b).count();
                 if same > matched {
                     (matched, rest) = (same, &text[end..]);
+                }
+                if matched == recent.len() {
+                    break 'search;
                 }
             }
         }

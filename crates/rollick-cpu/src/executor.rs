@@ -9,7 +9,7 @@ use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Vector};
 
 use crate::kv::{KvCache, Layout};
 use crate::matrix::Matrix;
-use crate::memory::{Arena, CpuError, total_memory};
+use crate::memory::{Arena, CpuError, total_and_available};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, with_simd};
 use crate::speculation::Speculator;
@@ -39,7 +39,7 @@ pub fn executor(
     weights: &Decoder<Linear, Vector>,
     config: &CpuConfig,
 ) -> Result<Box<dyn ModelExecutor>, CpuError> {
-    let memory = total_memory()?;
+    let (memory, _) = total_and_available()?;
     let bytes = weights.products().map(Linear::stored_bytes).sum();
     if bytes > memory {
         let cause = format!("there are {} MB in all", memory / 1_000_000);

@@ -102,6 +102,8 @@ pub(crate) fn accumulate<
 pub(crate) struct Pairs<const VNNI: bool>(Words);
 
 impl<const VNNI: bool> Chain for Pairs<VNNI> {
+    const HAS_SPARE_REGISTERS: bool = true;
+
     #[inline(always)]
     fn run<S: Simd, const R: usize, const P: usize, const STREAMS: usize>(
         s: S,

@@ -25,12 +25,14 @@ pub enum CpuError {
     System(String),
 }
 
-/// The memory of the machine, or of the container if that is less.
-pub(crate) fn total_memory() -> Result<usize, CpuError> {
+/// Bytes in all, and those that no program uses now: of the machine, or of the container if less.
+pub(crate) fn total_and_available() -> Result<(usize, usize), CpuError> {
     let mut system = sysinfo::System::new().map_err(|error| CpuError::System(error.to_string()))?;
     system.refresh_memory();
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    Ok(system.total_memory().min(container) as usize)
+    let (limit, used) =
+        system.cgroup_limits().map_or((u64::MAX, 0), |limits| (limits.total_memory, limits.rss));
+    let available = system.available_memory().min(limit.saturating_sub(used));
+    Ok((system.total_memory().min(limit) as usize, available as usize))
 }
 
 const HUGE_PAGE: usize = 2 << 20;

@@ -201,12 +201,27 @@ impl<S: Simd> Product<'_, S> {
             (1, 4) => self.tiles::<W, 1, 4, _>(0..1, panel, weights, unaided),
             (1, _) => self.tiles::<W, 1, 2, _>(0..1, panel, weights, unaided),
             _ if S::WIDE => self.run_tiles::<W, 2>(weights, panel, tiles),
-            (2, _) => self.tiles::<W, 2, 2, _>(0..2, panel, weights, unaided),
+            (2, _) => self.tiles::<W, 2, 2, _>(0..2, panel, weights, near::<W, 2>(weights)),
+            (3, _) if W::HAS_SPARE_REGISTERS => {
+                self.tiles::<W, 3, 2, _>(0..3, panel, weights, near::<W, 2>(weights))
+            }
+            (4, _) if W::HAS_SPARE_REGISTERS => self.one_tile::<W, 4>(weights, panel),
+            (5, _) if W::HAS_SPARE_REGISTERS => self.one_tile::<W, 5>(weights, panel),
             _ => {
                 for (panel, weights) in panels.zip(weights.chunks(depth)) {
                     self.run_tiles::<W, 1>(weights, panel, tiles.clone());
                 }
             }
+        }
+    }
+
+    /// Does two panels in turn, and fetches the next two side by side: one stream cannot fill the bus.
+    fn one_tile<W: Chain, const R: usize>(&self, weights: &[W], panel: usize) {
+        let (next, size) = (weights.as_ptr_range().end.cast::<u8>(), size_of_val(weights) / 2);
+        for (half, weights) in weights.chunks(self.depth::<W>()).enumerate() {
+            let streams = from_fn(|p| next.wrapping_add(p * size + half * size / 2));
+            let ahead = Ahead::<2> { streams, stride: size_of::<W>() / 2 };
+            self.tiles::<W, R, 1, _>(0..R, panel + half, weights, ahead);
         }
     }
 

@@ -6,6 +6,9 @@ use crate::simd::{LANES, Lanes, Simd};
 
 /// A unit of a panel, and the arithmetic of products with it.
 pub(crate) trait Chain: Pod + Send + Sync {
+    /// Its weights need no widening, so tiles of a few rows can read more streams without a spill.
+    const HAS_SPARE_REGISTERS: bool = false;
+
     /// `start() + rows * panels`. Rows are in the form that this unit takes, and a unit of integers has a
     /// vector of scales for each panel.
     fn run<S: Simd, const R: usize, const P: usize, const STREAMS: usize>(

@@ -36,8 +36,6 @@ impl Backend {
             Cuda::open(target).and_then(|cuda| Cuda::check(model).map(|()| Self::Cuda(cuda)))
         };
         Ok(match config.device {
-            // Only the CPU has precisions.
-            Device::Auto if config.precision.is_some() => Self::Cpu(Isa::best()),
             Device::Cpu => Self::Cpu(Isa::best()),
             Device::CpuPortable => Self::Cpu(Isa::PORTABLE),
             Device::CpuAvx2 => {
@@ -67,7 +65,11 @@ impl Backend {
     pub fn measure_ceilings(self, config: &EngineConfig) -> Result<Ceilings, LoadError> {
         Ok(match self {
             // The machine's best, whichever instruction set the engine was told to use.
-            Self::Cpu(_) => rollick_cpu::measure_ceilings(Isa::best(), threads(config)?)?,
+            Self::Cpu(_) => rollick_cpu::measure_ceilings(
+                Isa::best(),
+                config.precision.unwrap_or_default(),
+                threads(config)?,
+            )?,
             Self::Cuda(cuda) => cuda.measure_ceilings()?,
         })
     }

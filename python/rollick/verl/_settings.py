@@ -56,7 +56,7 @@ def check(config: Any, model_config: Any, is_teacher: bool = False) -> None:
     if _lookup(config, "qat.enable"):
         problems.append(f"qat.enable=False under {_POLICY}.actor: {_UNQUANTIZED}")
     if _lookup(config, "mtp.enable") and _lookup(config, "mtp.enable_rollout"):
-        problems.append(f"{_POLICY}.model.mtp.enable_rollout=False: it does not speculate")
+        problems.append(f"{_POLICY}.model.mtp.enable_rollout=False: it has no MTP drafter")
     if _adapter_rank(model_config) and config.checkpoint_engine.backend != "naive":
         problems.append(f"{_POLICY}.model.lora.merge=True: a checkpoint engine sends no adapter")
     if problems:
@@ -108,7 +108,10 @@ def _adapter_rank(model_config: Any) -> int:
 
 
 def _overrides(config: Any) -> dict[str, Any]:
-    given = _lookup(config, "engine_kwargs.rollick") or {}
+    given = dict(_lookup(config, "engine_kwargs.rollick") or {})
+    # YAML reads a bare `off` as false.
+    if given.get("speculation") is False:
+        given["speculation"] = "off"
     return {name: value for name, value in given.items() if value is not None}
 
 

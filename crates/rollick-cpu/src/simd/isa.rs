@@ -50,6 +50,11 @@ impl Isa {
         Self::all().into_iter().find(|isa| isa.name() == name)
     }
 
+    /// Whether it has a kernel of its own for 4-bit weights.
+    pub(crate) fn has_nibbles(self) -> bool {
+        cfg!(target_arch = "x86_64") && !matches!(self.0, Choice::Portable)
+    }
+
     pub fn name(self) -> &'static str {
         fn of<S: super::Simd>(_: S) -> &'static str {
             S::NAME

@@ -10,16 +10,17 @@ mod costs;
 mod odds;
 mod pass;
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use rollick_core::{Guess, Lookup, MAX_DRAFTS, Slot, StepOutput, StepPlan};
+use rollick_core::{Guess, Lookup, MAX_DRAFTS, Selection, Slot, StepOutput, StepPlan};
 use rollick_model::ModelConfig;
 
 use self::costs::{Costs, Load};
 use self::odds::{Kind, Odds};
 use self::pass::Rows;
 use crate::matrix::Matrix;
-use crate::memory::Arena;
+use crate::memory::{Arena, total_and_available};
 use crate::simd::Simd;
 use crate::step::{self, LOGIT_ROWS, Weights, Workspace};
 use crate::{CpuConfig, Precision, Speculation};
@@ -44,6 +45,7 @@ struct Draft {
 /// One sample in one step.
 struct Sample {
     slot: Slot,
+    selection: Arc<Selection>,
     last: u32,
     /// The most drafts that it may have.
     room: usize,
@@ -64,6 +66,13 @@ impl Sample {
     }
 
     fn push(&mut self, token: u32, kind: Kind, odds: &Odds) {
+        // No row follows a token that ends the sample.
+        if self.selection.stops_at(token) {
+            self.room = self.room.min(self.drafts.len());
+        }
+        if self.drafts.len() == self.room {
+            return;
+        }
         self.drafts.push(Draft { token, kind, reach: self.reach() * odds.of(kind) });
     }
 }
@@ -105,7 +114,9 @@ impl Speculator {
         if mode == Speculation::Off || max_rows < 2 || model.delta_net_layers().next().is_some() {
             return None;
         }
-        let fits = weights.linears().map(Matrix::coarse_bytes).sum::<usize>() <= spare;
+        // Without a kernel for its products, the copy would be slower than the weights.
+        let is_fast = config.isa.has_nibbles() || mode != Speculation::Auto;
+        let fits = is_fast && copy_bytes(weights) <= spare;
         let kv_size = if config.precision == Precision::Fast { 2 } else { 4 };
         Some(Self {
             mode,
@@ -186,6 +197,7 @@ impl Speculator {
         let mut samples: Vec<_> = (plan.chunks.iter().zip(&plan.tokens))
             .map(|(chunk, last)| Sample {
                 slot: chunk.slot,
+                selection: space.cursor(chunk.slot).selection.clone(),
                 last: last.expect("with one plan in flight, every token is known"),
                 room: if has_room { most.min(space.cursor(chunk.slot).room() - 1) } else { 0 },
                 drafts: Vec::new(),
@@ -193,9 +205,8 @@ impl Speculator {
                 unused: None,
             })
             .collect();
-        self.consider_copy(space, weights, load);
         let start = Instant::now();
-        self.draft(space, weights, plan, load, &mut samples);
+        let wanting = self.draft(space, weights, plan, load, &mut samples);
         self.choose_rows(load, &mut samples);
 
         let rows = |(chunk, sample): (usize, &Sample)| Rows {
@@ -209,6 +220,7 @@ impl Speculator {
         output.drafts = samples.iter().map(|sample| sample.checked).collect();
         self.costs.learn(checked, seconds);
         self.learn(&samples, &output, start.elapsed().as_secs_f64() / self.costs.pass(load));
+        self.consider_copy(space, weights, load, wanting);
         output
     }
 
@@ -224,17 +236,34 @@ impl Speculator {
             / self.costs.pass(load)
     }
 
-    fn consider_copy<S: Simd>(&mut self, space: &mut Workspace<S>, weights: &Weights, load: Load) {
+    /// `wanting` samples of the last step had no good lookup.
+    fn consider_copy<S: Simd>(
+        &mut self,
+        space: &mut Workspace<S>,
+        weights: &Weights,
+        load: Load,
+        wanting: usize,
+    ) {
         let Drafter::Wanted(saved) = self.copy else { return };
-        let saved = (saved + self.copy_saving(load) * self.costs.pass(load)).max(0.0);
+        let share = wanting as f64 / load.samples as f64;
+        let saved = (saved + share * self.copy_saving(load) * self.costs.pass(load)).max(0.0);
         self.copy = Drafter::Wanted(saved);
-        if saved > self.costs.making_copy() || self.mode == Speculation::Always {
-            let (s, pool, arena) = (space.s, &mut space.pool, &mut Arena::default());
-            let copy = weights.try_map(|matrix| matrix.coarse(s, pool, arena), |_| Ok(Vec::new()));
-            self.copy = copy.map_or(Drafter::Never, Drafter::Made);
+        if saved <= self.costs.making_copy() && self.mode != Speculation::Always {
+            return;
         }
+        // A trainer may have taken the memory that was spare at the start.
+        let bytes = copy_bytes(weights);
+        if !total_and_available().is_ok_and(|(_, available)| available / 2 > bytes) {
+            self.copy = Drafter::Wanted(0.0);
+            return;
+        }
+        tracing::debug!("making a 4-bit copy of {} MB, for drafts", bytes / 1_000_000);
+        let (s, pool, arena) = (space.s, &mut space.pool, &mut Arena::default());
+        let copy = weights.try_map(|matrix| matrix.coarse(s, pool, arena), |_| Ok(Vec::new()));
+        self.copy = copy.map_or(Drafter::Never, Drafter::Made);
     }
 
+    /// Returns how many samples had no good lookup.
     fn draft<S: Simd>(
         &mut self,
         space: &mut Workspace<S>,
@@ -242,24 +271,28 @@ impl Speculator {
         plan: &StepPlan,
         load: Load,
         samples: &mut [Sample],
-    ) {
+    ) -> usize {
         let has_copy = matches!(self.copy, Drafter::Made(_)) && self.copy_saving(load) > 0.0;
         let mut wanting = Vec::new();
         for (index, sample) in samples.iter_mut().enumerate().filter(|(_, sample)| sample.room > 0)
         {
+            let room = sample.room;
             let first = self.look_up(sample);
             let likely: f64 = sample.drafts.iter().map(|draft| draft.reach).sum();
-            if self.mode == Speculation::AlwaysWrong
-                || (has_copy || self.is_forced()) && likely < GOOD_LOOKUP
-            {
-                (sample.unused, sample.drafts) = (first, Vec::new());
+            if likely < GOOD_LOOKUP || self.mode == Speculation::AlwaysWrong {
                 wanting.push(index);
+                if has_copy || self.is_forced() {
+                    (sample.unused, sample.drafts, sample.room) = (first, Vec::new(), room);
+                }
             }
+        }
+        if !has_copy && !self.is_forced() {
+            return wanting.len();
         }
         let cursors: Vec<_> =
             wanting.iter().map(|&index| space.cursor(samples[index].slot).clone()).collect();
         self.run_copy(space, weights, plan, load, samples, wanting.clone());
-        for (index, cursor) in wanting.into_iter().zip(cursors) {
+        for (&index, cursor) in wanting.iter().zip(cursors) {
             let sample = &mut samples[index];
             *space.cursor(sample.slot) = cursor;
             if self.mode == Speculation::AlwaysWrong {
@@ -271,6 +304,7 @@ impl Speculator {
                 self.look_up(sample);
             }
         }
+        wanting.len()
     }
 
     /// Adds to the sample's drafts. Returns the first that it added.
@@ -302,13 +336,9 @@ impl Speculator {
             let least = (share + self.row_seconds(load, rows)) / self.token_seconds(load);
             going.retain(|&index| {
                 let sample = &samples[index];
-                let ended = sample
-                    .drafts
-                    .last()
-                    .is_some_and(|draft| space.cursor(sample.slot).selection.stops_at(draft.token));
                 // The first pass was judged with all that may follow it.
                 let pays = sample.drafts.is_empty() || sample.reach() * self.copy_odds > least;
-                pays && !ended && sample.drafts.len() < sample.room
+                pays && sample.drafts.len() < sample.room
             });
             if going.is_empty() {
                 return;
@@ -362,7 +392,9 @@ impl Speculator {
             };
             let best =
                 samples.iter_mut().max_by(|a, b| next(a).total_cmp(&next(b))).expect("a sample");
-            if next(best) * self.token_seconds(load) <= self.row_seconds(load, rows) {
+            if next(best) == 0.0
+                || next(best) * self.token_seconds(load) <= self.row_seconds(load, rows)
+            {
                 return;
             }
             best.checked += 1;
@@ -391,4 +423,8 @@ impl Speculator {
             PACE * (f64::from(count) / samples.len() as f64 - self.speedup * time.min(4.0));
         self.speedup = self.speedup.max(1.0);
     }
+}
+
+fn copy_bytes(weights: &Weights) -> usize {
+    weights.linears().map(Matrix::coarse_bytes).sum()
 }

@@ -79,7 +79,7 @@ impl PromptId {
 pub(super) struct Description([Digest; 5]);
 
 const FACETS: [&str; 5] = [
-    "their back end",
+    "their back end or --precision",
     "KV layout or --enable-return-routed-experts",
     "their weights or adapter",
     "the prompt",

@@ -251,8 +251,8 @@ fn likely_cause(kind: Kind, Rollout { origin, sample }: &Rollout, engine: &Engin
         )
     } else if origin.numerics != engine.numerics {
         format!(
-            "other numerics (the line has {} and this back end has {}; use the release and the \
-             device that wrote it)",
+            "other numerics (the line has {} and this back end has {}; use the release, the \
+             device and the precision that wrote it)",
             origin.numerics, engine.numerics
         )
     } else if eos_matters && origin.eos_token_ids != *eos {

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::control::{in_mid_request, long};
 use crate::replay::models;
-use crate::support::{Folder, bound, config, model, on_cuda, probe, size, skip, tokens, up_to};
+use crate::support::{Folder, config, model, on_cuda, probe, size, skip, tokens, up_to};
 
 fn settings() -> EngineConfig {
     EngineConfig { enable_lora: true, max_lora_rank: size(8), max_loras: size(2), ..config() }
@@ -59,8 +59,11 @@ fn an_adapter_computes_what_merging_it_in_f32_does() {
         };
         let (adapted, base) =
             (gap(scores(&engine, engine.load_adapter("a", lora).ok())), gap(scores(&engine, None)));
+        // In `fast`, each side has an error of the size of that precision's own.
+        let rounding =
+            gap(scores(&merged.load(&EngineConfig { precision: None, ..config() }), None));
         assert!(
-            f64::from(adapted) < bound(1e-4, 1e-2) && base > 0.5,
+            adapted < 1e-4 + 3.0 * rounding && base > 0.5,
             "{}: {adapted}, {base}",
             folder.1.config
         );

@@ -18,12 +18,17 @@ pub fn rate(engine: &Engine, adapter: &Option<Adapter>) -> Result<f64> {
         logprobs: Some(0),
         ..Default::default()
     };
-    engine.reset_prefix_cache()?;
+    // So that no run finds the KV of an earlier one, or drafts from its answers.
+    let cache_salt = Some(fastrand::u64(..).to_string());
     let (start, mut tokens) = (Instant::now(), 0);
     for problem in serde_json::from_str::<Vec<String>>(PROBLEMS)? {
         let prompt = tokenizer
             .encode_chat(&[json!({"role": "user", "content": problem})], &ChatOptions::default())?;
-        let request = Request { adapter: adapter.clone(), ..Request::new(prompt, params.clone()) };
+        let request = Request {
+            adapter: adapter.clone(),
+            cache_salt: cache_salt.clone(),
+            ..Request::new(prompt, params.clone())
+        };
         tokens += engine.generate(request)?.completions[0].tokens.len();
     }
     Ok(tokens as f64 / start.elapsed().as_secs_f64())

@@ -1,6 +1,7 @@
 """Compares a server's logprobs, and its routed experts, with transformers in f32."""
 
 import base64
+import functools
 import io
 import re
 from pathlib import Path
@@ -101,11 +102,14 @@ def assert_matches_transformers(folder, prompt, new_tokens=40, loader=AutoModelF
     assert_close(got[:agreed], logprobs(model, ids)[0][:agreed])
 
 
-def assert_fast_is_far_closer_than_bf16(folder, prompt, new_tokens=40):
-    """Each side takes its own experts, so a flipped one counts as an error."""
-    ids, got, _ = roll_out(folder, prompt, new_tokens, "fast")
+def assert_fast_is_far_closer_than_bf16(folder, prompt, new_tokens=40, same_experts=False):
+    """Unless both references are forced to the `same_experts`, a flipped one counts as an error."""
+    ids, got, routes = roll_out(folder, prompt, new_tokens, "fast")
+    routes = routes if same_experts else None
+    # torch's grouped product refuses awkward sizes in bf16.
+    load = functools.partial(AutoModelForCausalLM.from_pretrained, experts_implementation="eager")
     expected, rounded = (
-        logprobs(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), ids)[0]
+        logprobs(load(folder, dtype=dtype), ids, routes)[0]
         for dtype in (torch.float32, torch.bfloat16)
     )
     fast, bf16 = ((values - expected).abs() for values in (got, rounded))

@@ -166,7 +166,9 @@ def test_a_tiny_model_of_each_family(tmp_path, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tiny_model_of_each_family_in_fast(tmp_path, family):
-    assert_fast_is_far_closer_than_bf16(save_tiny(tmp_path, **FAMILIES[family]), PROMPT)
+    # With random weights, one flipped expert outweighs the rounding of all the other tokens.
+    model = save_tiny(tmp_path, **FAMILIES[family])
+    assert_fast_is_far_closer_than_bf16(model, PROMPT, same_experts=True)
 
 
 def test_every_spelling_of_a_config_gives_the_same_logprobs(tmp_path):

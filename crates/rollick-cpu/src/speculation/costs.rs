@@ -13,6 +13,11 @@ const PACE: f64 = 0.15;
 /// A pass that another program held up must not count for much.
 const MAX_SURPRISE: f64 = 1.5;
 
+/// A lone row has the registers to read four streams, so it takes this share of the time to read.
+const LONE_ROW: f64 = 0.85;
+/// The usual `copy_factor`: the copy unpacks its weights, and the rest of its pass is no quicker.
+const COPY_FACTOR: f64 = 1.5;
+
 /// The size of a pass.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
@@ -82,7 +87,7 @@ impl Costs {
             // A usual machine, until the first passes say more.
             seconds_per_byte: 1.0 / 30e9,
             seconds_per_product: 1.0 / (50e9 * threads as f64),
-            copy_factor: 1.0,
+            copy_factor: COPY_FACTOR,
         }
     }
 
@@ -93,7 +98,8 @@ impl Costs {
         let used = 1.0 - (1.0 - self.routed).powf(rows);
         let bytes = fixed + used * experts + samples * context * self.position_bytes;
         let products = rows * (self.row + context * self.position) + picks * self.head;
-        [bytes * self.seconds_per_byte, products * self.seconds_per_product]
+        let share = if load.rows == 1 { LONE_ROW } else { 1.0 };
+        [share * bytes * self.seconds_per_byte, products * self.seconds_per_product]
     }
 
     /// Seconds.
@@ -119,7 +125,7 @@ impl Costs {
             *rate *= correction(seconds / expected).powf((part / expected).powf(NORM));
         }
         // So that a copy which seemed slow for a while is tried again.
-        self.copy_factor = self.copy_factor.powf(0.999);
+        self.copy_factor += 0.001 * (COPY_FACTOR - self.copy_factor);
     }
 
     pub fn learn_of_copy(&mut self, load: Load, seconds: f64) {

@@ -30,6 +30,20 @@ def test_samples_equal_the_servers(engine, folder):
         assert completion.logprobs == np.float32(theirs).tolist()
 
 
+@pytest.mark.parametrize(("precision", "numerics"), [("exact", "cpu-1"), ("fast", "cpu-fast-1")])
+def test_speculation_changes_nothing_but_the_counts(folder, precision, numerics):
+    outputs = []
+    for speculation in ("off", "always"):
+        with Engine(folder, device="cpu", precision=precision, speculation=speculation) as engine:
+            outputs.append(engine.generate([[5, 6]], PARAMS)[0].completions)
+            assert engine.info.numerics == numerics
+            stats = engine.stats
+        assert (0 < stats.accepted_tokens <= stats.drafted_tokens) == (speculation == "always")
+    assert outputs[0] == outputs[1]
+    with pytest.raises(ValueError, match="must be exact or fast"):
+        Engine(folder, precision="bf16")
+
+
 def test_sample_i_uses_seed_plus_i(engine):
     [group] = engine.generate([[5, 6]], PARAMS)
     each = [dataclasses.replace(PARAMS, seed=7 + i) for i in range(3)]

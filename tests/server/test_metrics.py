@@ -56,6 +56,21 @@ def test_kv_use_counts_the_blocks_of_running_samples(start):
     assert metrics["vllm:kv_cache_usage_perc"] * 64000 == pytest.approx(tokens, abs=16)
 
 
+def test_drafts_are_counted_as_vllm_counts_them(start):
+    with start("--device", "cpu", "--speculation", "always") as server:
+        server.generate(PROMPT, max_tokens=60, ignore_eos=True, seed=0)
+        metrics = server.metrics()
+    drafts, drafted, accepted = (
+        metrics[f"vllm:spec_decode_num_{name}_total"]
+        for name in ("drafts", "draft_tokens", "accepted_tokens")
+    )
+    name = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+    by_position = [count for key, count in metrics.items() if key.startswith(name)]
+    assert 0 < accepted == sum(by_position) <= drafted and max(by_position) <= drafts
+    # Each step gives one token more than it accepts. The first and the last may have no draft.
+    assert 58 <= drafts + accepted < metrics["vllm:generation_tokens_total"] == 60
+
+
 def test_a_line_of_the_log_reports_the_work(narrow):
     body = request(GENERATE, **ENDLESS) | {"token_ids": PROMPT}
     narrow.generate(PROMPT, max_tokens=1)

@@ -94,6 +94,17 @@ def test_a_cpu_does_not_take_a_gpus_kv(start_kv, gpus, gpu_model):
         wait_until_free(gpus[0], cpu)
 
 
+def test_the_two_sides_need_one_precision(start_kv, prefiller):
+    with start_kv("--precision", "fast") as first, start_kv("--precision", "fast") as second:
+        body, risen = fresh(40, max_tokens=3), watch(second)
+        whole = first.ok(GENERATE, body | {KV: ASK})
+        assert choices(second, body | {KV: whole[KV]}) == whole["choices"]
+        assert risen() == pulled(39)
+        status, reply = second.post(prefill(prefiller, fresh(5, max_tokens=1)))
+        assert status == 500 and "--precision" in reply["error"]["message"]
+        wait_until_free(prefiller, first, second)
+
+
 def test_either_server_takes_either_role(server, prefiller, decoder):
     body, risen = prefill(decoder, fresh(40)), watch(prefiller)
     assert choices(prefiller, body) == alone(server, body)

@@ -387,6 +387,7 @@ def test_settings_for_a_gpu(configure):
     assert expected.items() <= got.items()
     sized = settings("rollout.engine_kwargs.rollick.kv_cache_tokens=64")
     assert "gpu_memory_utilization" not in sized
+    assert settings("rollout.engine_kwargs.rollick.speculation=false")["speculation"] == "off"
     with pytest.raises(ValueError, match="dtype=bfloat16"):
         settings("rollout.dtype=float16")
     with pytest.raises(ValueError, match="lora.merge=True"):

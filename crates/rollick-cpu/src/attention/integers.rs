@@ -29,6 +29,12 @@ const PAIRS: usize = BLOCK_SIZE / 2;
 const LEAD_BLOCKS: usize = 4;
 const UNAIDED: Ahead<0> = Ahead { streams: [], stride: 0 };
 
+/// Fetches these a vector at each step of a product. In one burst, the fetches would stall the arithmetic.
+#[inline(always)]
+fn along<const P: usize>(vectors: [&[Lanes]; P]) -> Ahead<P> {
+    Ahead { streams: vectors.map(|vectors| vectors.as_ptr().cast()), stride: size_of::<Lanes>() }
+}
+
 /// Blocks of one segment that neighbouring queries all have.
 struct Piece {
     queries: Range<usize>,
@@ -189,7 +195,7 @@ impl<S: Simd> Attention<'_, S> {
             (bytemuck::cast_slice_mut(sums), bytemuck::cast_slice_mut(outputs));
 
         vectorized!(s, {
-            (0..LEAD_BLOCKS).for_each(|place| self.fetch(order, place));
+            (0..LEAD_BLOCKS).for_each(|place| self.fetch(self.upcoming(order, place)));
             for (row, out) in heads.chunks_mut(words).enumerate() {
                 quantize(s, &queries[row / each].heads[head(row)], out);
             }
@@ -237,14 +243,17 @@ impl<S: Simd> Attention<'_, S> {
         });
     }
 
-    /// Asks for the keys at that place in `order`. Past its end come the values.
+    /// The keys at that place in `order`. Past its end come the values, and then the last of those.
     #[inline(always)]
-    fn fetch(&self, order: &[BlockId], place: usize) {
-        let vectors = match (order.get(place), order.get(place.wrapping_sub(order.len()))) {
-            (Some(&block), _) => self.cache.keys(block),
-            (_, Some(&block)) => self.cache.values(block),
-            _ => &[],
-        };
+    fn upcoming(&self, order: &[BlockId], place: usize) -> &[Lanes] {
+        match order.get(place) {
+            Some(&block) => self.cache.keys(block),
+            None => self.cache.values(order[(place - order.len()).min(order.len() - 1)]),
+        }
+    }
+
+    #[inline(always)]
+    fn fetch(&self, vectors: &[Lanes]) {
         for vector in vectors {
             self.s.prefetch(vector.as_ptr().cast());
         }
@@ -263,15 +272,19 @@ impl<S: Simd> Attention<'_, S> {
         let scores = &mut scores[row * width + first..];
         vectorized!(s, {
             for start in (0..len).step_by(P) {
-                for block in (start..len.min(start + P)).filter(|_| fetches) {
-                    self.fetch(order, place + block + LEAD_BLOCKS);
-                }
                 // An odd block out is done twice.
                 let blocks: [_; P] = from_fn(|p| (start + p).min(len - 1));
                 let keys = blocks.map(|block| self.cache.keys(order[place + block]));
                 let mut sums = [[s.load_words(&[0; LANES]); P]; R];
                 let panels = keys.map(|keys| bytemuck::cast_slice(&keys[..words - 1]));
-                accumulate::<S, VNNI, R, P, 0>(s, &mut sums, heads, panels, UNAIDED);
+                if fetches {
+                    let next =
+                        blocks.map(|block| self.upcoming(order, place + block + LEAD_BLOCKS));
+                    next.iter().for_each(|next| self.fetch(&next[next.len().min(words - 1)..]));
+                    accumulate::<S, VNNI, R, P, P>(s, &mut sums, heads, panels, along(next));
+                } else {
+                    accumulate::<S, VNNI, R, P, 0>(s, &mut sums, heads, panels, UNAIDED);
+                }
                 for p in 0..P {
                     let scales = s.load(&keys[p][words - 1]);
                     for r in 0..R {
@@ -355,12 +368,15 @@ impl<S: Simd> Attention<'_, S> {
                     }
                 }
                 for (block, values) in values[..len].iter().enumerate() {
-                    if fetches && start == 0 {
-                        self.fetch(order, order.len() + place + block + LEAD_BLOCKS);
-                    }
                     let (rows, values) =
                         (from_fn(|r| &weights[r][block][..]), own.map(|panel| &values[panel][..]));
-                    accumulate::<S, VNNI, R, P, 0>(s, &mut sums, rows, values, UNAIDED);
+                    if fetches {
+                        let next = self.upcoming(order, order.len() + place + block + LEAD_BLOCKS);
+                        let next = own.map(|panel| &next[panel * PAIRS..]);
+                        accumulate::<S, VNNI, R, P, P>(s, &mut sums, rows, values, along(next));
+                    } else {
+                        accumulate::<S, VNNI, R, P, 0>(s, &mut sums, rows, values, UNAIDED);
+                    }
                 }
                 for r in 0..R {
                     for p in 0..P {

@@ -82,7 +82,10 @@ impl<S: Simd> Step<'_, S> {
         let (width, attended) = (config.q_size() / kv_heads, inner.split());
         let scale = layer.spec.score_scale.unwrap_or((head_dim as f32).sqrt().recip());
         let together = (rows.len() * kv_heads / (4 * pool.threads())).clamp(1, ROWS_TOGETHER);
-        let runs = rows.len().div_ceil(together);
+        // Tasks are few and long, so every thread should get as many.
+        let fewest = rows.len().div_ceil(together);
+        let is_even = |runs: &usize| (runs * kv_heads).is_multiple_of(pool.threads());
+        let runs = (fewest..=rows.len().min(2 * fewest)).find(is_even).unwrap_or(fewest);
         pool.run_in_order(runs * kv_heads, |task, thread| {
             let (head, run) = (task % kv_heads, share(rows.len(), runs, task / kv_heads));
             let part = |row: usize, start: usize| {

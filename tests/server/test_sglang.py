@@ -160,13 +160,15 @@ def test_cached_tokens_are_counted_within_a_salt(server):
     assert cached(extra_key="sg", cache_salt="other") == 0
 
 
-def test_chunks_thin_out_as_they_grow_or_as_asked(server):
+def test_chunks_thin_out_as_they_grow_or_as_asked(start):
     def sizes(**params):
         chunks = server.stream("/generate", body(**params) | {"return_logprob": False})
         return [len(chunk["output_ids"]) for chunk in chunks]
 
-    assert sizes(stream_interval=3) == [3, 6, 8]
-    long = sizes(max_new_tokens=800)
+    # A step with drafts may give several tokens, which stay in one chunk.
+    with start("--speculation", "off") as server:
+        assert sizes(stream_interval=3) == [3, 6, 8]
+        long = sizes(max_new_tokens=800)
     assert long[-1] == 800 and max(b - a for a, b in itertools.pairwise(long)) == 3
 
 

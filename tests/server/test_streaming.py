@@ -91,11 +91,13 @@ def test_sampling_masks(server):
     assert [len(mask) for mask in choice["sampling_mask"]] == [2] * 4
 
 
-def test_usage_comes_only_on_request_and_may_come_with_every_chunk(server):
+def test_usage_comes_only_on_request_and_may_come_with_every_chunk(start):
     body = request(CHAT, max_tokens=3, ignore_eos=True)
-    assert [chunk["usage"] for chunk in server.stream(CHAT, body)] == [None] * 3
-    body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-    counts = [chunk["usage"]["completion_tokens"] for chunk in server.stream(CHAT, body)]
+    # Without drafts, each token has its own chunk.
+    with start("--speculation", "off") as server:
+        assert [chunk["usage"] for chunk in server.stream(CHAT, body)] == [None] * 3
+        body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        counts = [chunk["usage"]["completion_tokens"] for chunk in server.stream(CHAT, body)]
     assert counts == [1, 2, 3, 3]
 
 
@@ -108,10 +110,8 @@ def test_a_failure_midway_ends_a_stream_with_the_whole_replys_error(start, tmp_p
         outcome = server.call(COMPLETIONS, request(COMPLETIONS))
         assert_refused(outcome, 500, None, "not finite")
         *chunks, last = server.stream(COMPLETIONS, request(COMPLETIONS))
-        assert ([text_of(chunk["choices"][0]) for chunk in chunks], last) == (
-            ["One", " two"],
-            outcome[1],
-        )
+        assert "".join(text_of(chunk["choices"][0]) for chunk in chunks) == "One two"
+        assert last == outcome[1]
         assert server.generate([1], max_tokens=1)["choices"][0]["token_ids"] == script[:1]
 
 

@@ -273,6 +273,7 @@ impl Speculator {
         samples: &mut [Sample],
     ) -> usize {
         let has_copy = matches!(self.copy, Drafter::Made(_)) && self.copy_saving(load) > 0.0;
+        let uses_copy = has_copy || self.is_forced();
         let mut wanting = Vec::new();
         for (index, sample) in samples.iter_mut().enumerate().filter(|(_, sample)| sample.room > 0)
         {
@@ -281,12 +282,12 @@ impl Speculator {
             let likely: f64 = sample.drafts.iter().map(|draft| draft.reach).sum();
             if likely < GOOD_LOOKUP || self.mode == Speculation::AlwaysWrong {
                 wanting.push(index);
-                if has_copy || self.is_forced() {
+                if uses_copy {
                     (sample.unused, sample.drafts, sample.room) = (first, Vec::new(), room);
                 }
             }
         }
-        if !has_copy && !self.is_forced() {
+        if !uses_copy {
             return wanting.len();
         }
         let cursors: Vec<_> =

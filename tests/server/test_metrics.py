@@ -49,7 +49,9 @@ def test_prometheus_reads_the_counts_whatever_the_model_is_called(folder, parser
 
 def test_kv_use_counts_the_blocks_of_running_samples(start):
     body = request(GENERATE, **ENDLESS) | {"token_ids": PROMPT}
-    with start("--kv-cache-tokens", "64000") as server, server.send(GENERATE, body):
+    # A draft would take blocks ahead of the tokens.
+    flags = ("--kv-cache-tokens", "64000", "--speculation", "off")
+    with start(*flags) as server, server.send(GENERATE, body):
         wait_for(lambda: server.metrics()["vllm:generation_tokens_total"])
         metrics = server.metrics()
     tokens = len(PROMPT) + metrics["vllm:generation_tokens_total"]

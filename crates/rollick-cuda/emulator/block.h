@@ -47,6 +47,8 @@ struct Block {
     char* shared;
     size_t shared_bytes;
     uint32_t warp_site, block_site;
+    // By cp.async, in the whole launch so far.
+    uint64_t fetched_bytes;
 };
 
 struct Context {

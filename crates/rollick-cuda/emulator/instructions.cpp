@@ -64,7 +64,10 @@ void start_copy(void* shared, const void* global, bool valid) {
     Copy& copy = fiber.copies.emplace_back();
     copy.to = shared;
     copy.group = fiber.committed_groups;
-    if (valid) memcpy(copy.data, global, 16);
+    if (valid) {
+        memcpy(copy.data, global, 16);
+        fiber.block->fetched_bytes += 16;
+    }
     memset(shared, POISON, 16);
 }
 

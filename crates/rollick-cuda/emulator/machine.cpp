@@ -7,6 +7,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <deque>
+#include <list>
 #include <mutex>
 
 #include "block.h"
@@ -25,7 +26,8 @@ struct Machine : Block {
 
     bool reverse;
     Region shared_region;
-    std::deque<Region> allocations, stacks;
+    std::list<Region> allocations;
+    std::deque<Region> stacks;
     std::vector<Fiber> fibers;
 
     const Kernel* kernel = nullptr;
@@ -153,9 +155,16 @@ char* rollick_emulator_alloc(Machine* machine, size_t bytes) {
     return start;
 }
 
+void rollick_emulator_free(Machine* machine, const char* start) {
+    machine->allocations.remove_if([=](const Region& region) { return region.start == start; });
+}
+
 void rollick_emulator_free_all(Machine* machine) { machine->allocations.clear(); }
 
 void rollick_emulator_zero(char* start, size_t bytes) { zero(start, bytes); }
+
+// What the last launch fetched by cp.async.
+uint64_t rollick_emulator_fetched(const Machine* machine) { return machine->fetched_bytes; }
 
 // Returns null, or an error that is valid until the next call. A machine that failed may only be
 // deleted.
@@ -168,6 +177,7 @@ const char* rollick_emulator_run(Machine* machine, const Kernel* kernel, const v
     machine->grid = {grid_x, grid_y};
     machine->size = {threads, 1};
     machine->shared_bytes = shared_bytes;
+    machine->fetched_bytes = 0;
     if (sigsetjmp(machine->on_failure, 0)) return machine->error;
     const uint64_t blocks = uint64_t(grid_x) * grid_y;
     for (uint64_t turn = 0; turn < blocks; turn++) {

@@ -81,7 +81,7 @@ impl Cuda {
         }
     }
 
-    /// Uploads the weights, makes the buffers and captures the graphs.
+    /// Uploads the weights, makes the buffers and builds the graphs.
     pub fn executor(
         self,
         model: &ModelConfig,
@@ -127,10 +127,10 @@ impl Awake {
             (weights.decoder_at(start), Buffers::new(model, config, &mut memory)?);
         let mut graphs = Vec::new();
         for rows in config.buckets().filter(|_| config.graphs) {
-            gpu.begin_capture()?;
-            let launched =
-                step::launch(gpu, &decoder, model, &buffers, Extent::decode(rows, model));
-            graphs.push((rows, launched.and(gpu.end_capture())?));
+            let extent = Extent::decode(rows, model);
+            let calls =
+                step::calls(gpu.properties().multiprocessors, &decoder, model, &buffers, extent);
+            graphs.push((rows, gpu.graph(&calls)?));
         }
         // The cache must be zeroed before another stream writes to it.
         gpu.read(buffers.cache.start, 4)?;
@@ -214,7 +214,14 @@ impl Executor for CudaExecutor {
         for _ in 0..plan.steps {
             match graph {
                 Some(&(_, graph)) => gpu.replay(graph)?,
-                None => step::launch(gpu, decoder, &self.model, buffers, inputs.extent())?,
+                None => {
+                    let multiprocessors = gpu.properties().multiprocessors;
+                    for call in
+                        step::calls(multiprocessors, decoder, &self.model, buffers, inputs.extent())
+                    {
+                        gpu.launch(&call.launch, &call.params)?;
+                    }
+                }
             }
         }
         gpu.start_download(buffers.records, record_bytes)?;

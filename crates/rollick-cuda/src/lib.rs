@@ -19,7 +19,7 @@ mod weights;
 
 pub use error::CudaError;
 pub use executor::{Cuda, CudaConfig, KvSize};
-pub use gpu::{Target, ThreadOrder};
+pub use gpu::{Target, ThreadOrder, Traffic};
 
 /// Names this back end's arithmetic. The GPU's architecture is added, since tensor cores of
 /// different generations round differently.

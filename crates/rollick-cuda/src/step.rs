@@ -9,9 +9,8 @@ use rollick_model::{
     Attention, Decoder, DeltaNet, Experts, LinearId, Mlp, ModelConfig, Norms, Ops, VectorId,
 };
 
-use crate::CudaError;
 use crate::buffers::Buffers;
-use crate::gpu::{DevicePtr, Gpu, Launch};
+use crate::gpu::{Call, DevicePtr, Launch};
 use crate::inputs::Extent;
 use crate::layout::{
     AttentionParams, EmbedParams, MatmulParams, NormParams, Output, RopeParams, SelectParams,
@@ -36,34 +35,32 @@ enum Mode {
     Gate,
 }
 
-/// Launches one step.
-pub(crate) fn launch(
-    gpu: &mut dyn Gpu,
+/// The launches of one step.
+pub(crate) fn calls(
+    multiprocessors: usize,
     decoder: &Decoder<Matrix, DevicePtr>,
     model: &ModelConfig,
     buffers: &Buffers,
     extent: Extent,
-) -> Result<(), CudaError> {
-    let mut step = Step { gpu, weights: decoder, model, buffers, extent, result: Ok(()) };
+) -> Vec<Call> {
+    let mut step =
+        Step { multiprocessors, weights: decoder, model, buffers, extent, calls: Vec::new() };
     decoder.forward(&mut step);
-    step.result
+    step.calls
 }
 
 struct Step<'a> {
-    gpu: &'a mut dyn Gpu,
+    multiprocessors: usize,
     weights: &'a Decoder<Matrix, DevicePtr>,
     model: &'a ModelConfig,
     buffers: &'a Buffers,
     extent: Extent,
-    /// The first failure, after which nothing is launched.
-    result: Result<(), CudaError>,
+    calls: Vec<Call>,
 }
 
 impl Step<'_> {
     fn run(&mut self, launch: Launch, params: impl Pod) {
-        if self.result.is_ok() {
-            self.result = launch.run(self.gpu, params);
-        }
+        self.calls.push(Call { launch, params: bytemuck::bytes_of(&params).into() });
     }
 
     fn for_head_dim(&self, [narrow, wide]: [&'static str; 2]) -> &'static str {
@@ -106,7 +103,7 @@ impl Step<'_> {
             out_stride: out_stride as u32,
             mode: mode as u32,
         };
-        self.run(matrix.launch(rows, self.gpu.properties().multiprocessors), params);
+        self.run(matrix.launch(rows, self.multiprocessors), params);
     }
 
     /// The first product of a half of a layer.

@@ -4,6 +4,8 @@ mod driver;
 #[cfg(feature = "emulator")]
 mod emulator;
 
+use std::collections::BTreeMap;
+
 use crate::CudaError;
 
 /// Where the kernels run.
@@ -60,20 +62,43 @@ pub(crate) struct Launch {
     pub shared_bytes: u32,
 }
 
+/// A launch with its kernel's one argument.
+#[derive(Clone, Debug)]
+pub(crate) struct Call {
+    pub launch: Launch,
+    pub params: Vec<u8>,
+}
+
 /// What a block may have on every supported GPU.
 pub(crate) const MAX_SHARED_BYTES: u32 = 99 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Graph(usize);
 
-/// Work runs in the order of these calls, and only `finish_download` must wait for it. Between
-/// `begin_capture` and `end_capture`, only `launch` is allowed.
+/// Bytes moved by the work that has run since the GPU was opened.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// From device memory by `cp.async`, for each kernel that fetched any.
+    pub fetched: BTreeMap<&'static str, u64>,
+    /// From the host, on any stream.
+    pub uploaded: u64,
+    /// To the host, on any stream.
+    pub downloaded: u64,
+}
+
+/// Work runs in the order of these calls. Only `finish_download` and the frees must wait for it.
 pub(crate) trait Gpu {
     fn properties(&self) -> &Properties;
     fn memory(&self) -> Result<Memory, CudaError>;
+    /// Only the emulator counts.
+    fn traffic(&self) -> Option<Traffic> {
+        None
+    }
 
-    /// Uninitialized memory, aligned to 256 bytes, that lives until `free_all`.
+    /// Uninitialized memory, aligned to 256 bytes, that lives until it is freed.
     fn alloc(&mut self, bytes: usize) -> Result<DevicePtr, CudaError>;
+    /// Waits for all work, then frees the allocation that begins at `start`.
+    fn free(&mut self, start: DevicePtr) -> Result<(), CudaError>;
     /// Waits for all work, then frees all memory and graphs.
     fn free_all(&mut self) -> Result<(), CudaError>;
     fn zero(&mut self, start: DevicePtr, bytes: usize) -> Result<(), CudaError>;
@@ -94,8 +119,8 @@ pub(crate) trait Gpu {
 
     /// `params` is the kernel's one argument, a struct.
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError>;
-    fn begin_capture(&mut self) -> Result<(), CudaError>;
-    fn end_capture(&mut self) -> Result<Graph, CudaError>;
+    /// Records the calls, each to run after the one before it. Nothing runs until a `replay`.
+    fn graph(&mut self, calls: &[Call]) -> Result<Graph, CudaError>;
     fn replay(&mut self, graph: Graph) -> Result<(), CudaError>;
 }
 

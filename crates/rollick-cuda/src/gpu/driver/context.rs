@@ -38,15 +38,19 @@ pub(super) struct Context {
     resources: Vec<Resource>,
 }
 
-/// Gives the thread its previous context back, since that is how torch knows its current device.
+/// Gives the thread its previous context back, since that is how torch knows its current device,
+/// and its previous capture mode.
 #[must_use]
-pub(super) struct Entered(());
+pub(super) struct Entered(sys::CUstreamCaptureMode);
 
 impl Drop for Entered {
     fn drop(&mut self) {
         let mut popped = ptr::null_mut();
-        // SAFETY: this undoes the push in `enter`.
-        let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut popped) };
+        // SAFETY: these undo the two calls in `enter`.
+        unsafe {
+            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut self.0);
+            let _ = sys::cuCtxPopCurrent_v2(&mut popped);
+        }
     }
 }
 
@@ -56,16 +60,24 @@ impl Context {
         let handle = unsafe { result::primary_ctx::retain(device) }?;
         let mut context = Self { device, handle, stream: ptr::null_mut(), resources: Vec::new() };
         let _entered = context.enter()?;
-        // A blocking stream would wait for torch's default one, and its work would spoil a capture.
+        // A blocking stream would wait for torch's default one.
         context.stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
         Ok(context)
     }
 
     /// Every other call to the driver needs this first.
     pub fn enter(&self) -> Result<Entered, DriverError> {
-        // SAFETY: the context is retained.
-        unsafe { sys::cuCtxPushCurrent_v2(self.handle) }.result()?;
-        Ok(Entered(()))
+        // In the default mode, our allocations and waits would spoil a trainer's stream capture.
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is retained, and `mode` is valid for a write.
+        unsafe {
+            sys::cuCtxPushCurrent_v2(self.handle).result()?;
+            if let Err(error) = sys::cuThreadExchangeStreamCaptureMode(&mut mode).result() {
+                let _ = sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+                return Err(error);
+            }
+        }
+        Ok(Entered(mode))
     }
 
     /// # Safety
@@ -92,13 +104,13 @@ impl Context {
         Ok(event)
     }
 
-    pub fn free_memory_and_graphs(&mut self) -> Result<(), DriverError> {
-        let chosen =
-            |resource: &mut _| matches!(resource, Resource::Memory(_) | Resource::Graph(_));
+    /// Waits for the stream, and frees what is chosen. Returns whether there was any.
+    pub fn free(&mut self, chosen: impl Fn(&Resource) -> bool) -> Result<bool, DriverError> {
         // SAFETY: each handle is ours and is freed once, after the work that uses it has ended.
         unsafe {
             result::stream::synchronize(self.stream)?;
-            self.resources.extract_if(.., chosen).try_for_each(|resource| resource.free())
+            let mut chosen = self.resources.extract_if(.., |resource| chosen(resource));
+            chosen.try_fold(false, |_, resource| resource.free().map(|()| true))
         }
     }
 
@@ -110,12 +122,6 @@ impl Context {
         }
         // SAFETY: each handle is ours and is freed once, after the work that uses it has ended.
         unsafe {
-            // A stream that an error left capturing cannot be waited for.
-            let idle = Ok(sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
-            if result::stream::is_capturing(self.stream) != idle {
-                let graph = result::stream::end_capture(self.stream);
-                let _ = graph.and_then(|graph| result::graph::destroy(graph));
-            }
             let _ = result::stream::synchronize(self.stream);
             for resource in self.resources.drain(..).rev() {
                 let _ = resource.free();

@@ -70,16 +70,13 @@ impl Device {
 
 /// Returns the number of GPUs, which is not zero.
 fn start_driver() -> Result<usize, CudaError> {
-    let no_driver = || {
-        CudaError::Absent(
+    // SAFETY: this runs the initializers of NVIDIA's library, which have no preconditions.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(CudaError::Absent(
             "no NVIDIA driver (libcuda) was found; install it, give the container a GPU, \
              or use `--device cpu`"
                 .into(),
-        )
-    };
-    // SAFETY: this runs the initializers of NVIDIA's library, which have no preconditions.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(no_driver());
+        ));
     }
     match result::init().and_then(|()| result::device::get_count()) {
         Ok(0) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => Err(CudaError::Absent(
@@ -88,7 +85,12 @@ fn start_driver() -> Result<usize, CudaError> {
                 .into(),
         )),
         Ok(count) => Ok(count as usize),
-        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => Err(no_driver()),
+        // The stub may hide a real driver, so `auto` must not pass over it in silence.
+        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => Err(CudaError::Unusable(
+            "the libcuda.so that was found is the CUDA toolkit's stub, not a driver; take its \
+             `stubs` folder off the library path, install the driver, or use `--device cpu`"
+                .into(),
+        )),
         Err(DriverError(code)) => Err(CudaError::Unusable(format!(
             "the NVIDIA driver did not start ({code:?}); check that `nvidia-smi` works, \
              or use `--device cpu`"

@@ -4,21 +4,22 @@ mod cache;
 mod context;
 mod copier;
 mod device;
+mod graph;
 mod nvrtc;
 mod transfer;
 
 use std::collections::HashMap;
-use std::ffi::CString;
-use std::ptr;
+use std::ffi::{CString, c_void};
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUresult};
 
 use self::context::{Context, Resource};
 use self::device::Device;
+use self::graph::Chain;
 use self::nvrtc::{Binary, Nvrtc};
 use self::transfer::{Downloads, Uploads};
-use super::{Copier, DevicePtr, Gpu, Graph, Launch, MAX_SHARED_BYTES, Memory, Properties};
+use super::{Call, Copier, DevicePtr, Gpu, Graph, Launch, MAX_SHARED_BYTES, Memory, Properties};
 use crate::CudaError;
 
 /// CUDA's limit on a kernel's arguments.
@@ -51,7 +52,6 @@ pub(super) struct Driver {
     downloads: Downloads,
     /// The driver reads as many bytes as the kernel declares, whatever the caller passed.
     params: Box<[u8; MAX_PARAMS_BYTES]>,
-    capturing: bool,
 }
 
 impl Driver {
@@ -70,17 +70,25 @@ impl Driver {
             graphs: Vec::new(),
             downloads: Downloads::default(),
             params: Box::new([0; MAX_PARAMS_BYTES]),
-            capturing: false,
         })
     }
 
-    /// The driver would capture a copy, and replay it from a staging buffer long since reused.
-    fn enter_outside_capture(&self, call: &str) -> Result<context::Entered, CudaError> {
-        if self.capturing {
-            return Err(CudaError::Failed(format!("{call} is not allowed during capture")));
-        }
-        Ok(self.context.enter()?)
+    /// The launch's function, and its list of arguments, which holds until the next call.
+    fn prepare(
+        &mut self,
+        launch: &Launch,
+        params: &[u8],
+    ) -> Result<(sys::CUfunction, [*mut c_void; 1]), CudaError> {
+        let function = self.kernels.get(launch.kernel);
+        let &function = function.ok_or_else(|| refused(launch, "there is no such kernel"))?;
+        let room = self.params.get_mut(..params.len());
+        room.ok_or_else(|| refused(launch, "its params are too large"))?.copy_from_slice(params);
+        Ok((function, [self.params.as_mut_ptr().cast()]))
     }
+}
+
+fn refused(launch: &Launch, why: &str) -> CudaError {
+    CudaError::Failed(format!("{launch:?}: {why}"))
 }
 
 /// Getting a function loads it, which lazy loading would otherwise do at its first launch.
@@ -113,13 +121,13 @@ impl Gpu for Driver {
     }
 
     fn memory(&self) -> Result<Memory, CudaError> {
-        let _entered = self.enter_outside_capture("memory")?;
+        let _entered = self.context.enter()?;
         let (free, total) = result::mem_get_info()?;
         Ok(Memory { free, total })
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<DevicePtr, CudaError> {
-        let _entered = self.enter_outside_capture("alloc")?;
+        let _entered = self.context.enter()?;
         // SAFETY: the host never reads through the address. The driver refuses a size of zero.
         match unsafe { result::malloc_sync(bytes.max(1)) } {
             Ok(start) => {
@@ -139,14 +147,27 @@ impl Gpu for Driver {
         }
     }
 
+    fn free(&mut self, start: DevicePtr) -> Result<(), CudaError> {
+        let _entered = self.context.enter()?;
+        match self
+            .context
+            .free(|resource| matches!(resource, Resource::Memory(at) if *at == start))?
+        {
+            true => Ok(()),
+            false => Err(CudaError::Failed(format!("no allocation begins at {start:#x}"))),
+        }
+    }
+
     fn free_all(&mut self) -> Result<(), CudaError> {
-        let _entered = self.enter_outside_capture("free_all")?;
+        let _entered = self.context.enter()?;
         self.graphs.clear();
-        Ok(self.context.free_memory_and_graphs()?)
+        self.context
+            .free(|resource| matches!(resource, Resource::Memory(_) | Resource::Graph(_)))?;
+        Ok(())
     }
 
     fn zero(&mut self, start: DevicePtr, bytes: usize) -> Result<(), CudaError> {
-        let _entered = self.enter_outside_capture("zero")?;
+        let _entered = self.context.enter()?;
         if bytes > 0 {
             // SAFETY: the stream is alive, and the driver checks the range.
             unsafe { result::memset_d8_async(start, 0, bytes, self.context.stream) }?;
@@ -155,17 +176,17 @@ impl Gpu for Driver {
     }
 
     fn upload(&mut self, to: DevicePtr, bytes: &[u8]) -> Result<(), CudaError> {
-        let _entered = self.enter_outside_capture("upload")?;
+        let _entered = self.context.enter()?;
         self.uploads.push(&self.context, to, bytes)
     }
 
     fn start_download(&mut self, from: DevicePtr, bytes: usize) -> Result<(), CudaError> {
-        let _entered = self.enter_outside_capture("start_download")?;
+        let _entered = self.context.enter()?;
         self.downloads.start(&mut self.context, from, bytes)
     }
 
     fn finish_download(&mut self) -> Result<Vec<u8>, CudaError> {
-        let _entered = self.enter_outside_capture("finish_download")?;
+        let _entered = self.context.enter()?;
         self.downloads.finish()
     }
 
@@ -174,41 +195,30 @@ impl Gpu for Driver {
     }
 
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError> {
-        let failed = |why: &str| CudaError::Failed(format!("{launch:?}: {why}"));
-        let Launch { kernel, grid: [x, y], threads, shared_bytes } = *launch;
-        let &function =
-            self.kernels.get(kernel).ok_or_else(|| failed("there is no such kernel"))?;
-        let room = self.params.get_mut(..params.len());
-        room.ok_or_else(|| failed("its params are too large"))?.copy_from_slice(params);
-        let arguments = &mut [self.params.as_mut_ptr().cast()];
+        let (function, mut arguments) = self.prepare(launch, params)?;
+        let Launch { grid: [x, y], threads, shared_bytes, .. } = *launch;
         let (grid, block, stream) = ((x, y, 1), (threads, 1, 1), self.context.stream);
         let _entered = self.context.enter()?;
-        // SAFETY: every kernel has one argument, which the driver copies before it returns, also in
-        // a capture. The addresses in it are trusted to be device memory.
-        unsafe { result::launch_kernel(function, grid, block, shared_bytes, stream, arguments) }
-            .map_err(|error| failed(&describe(error)))
-    }
-
-    fn begin_capture(&mut self) -> Result<(), CudaError> {
-        let _entered = self.enter_outside_capture("begin_capture")?;
-        // The global mode would forbid a trainer's threads to allocate meanwhile.
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is alive.
-        unsafe { result::stream::begin_capture(self.context.stream, mode) }?;
-        self.capturing = true;
-        Ok(())
-    }
-
-    fn end_capture(&mut self) -> Result<Graph, CudaError> {
-        let _entered = self.context.enter()?;
-        self.capturing = false;
-        let mut executable = ptr::null_mut();
-        // SAFETY: the stream is alive. The executable graph is new, and does not need its template.
+        // SAFETY: every kernel has one argument, which the driver copies before it returns. The
+        // addresses in it are trusted to be device memory.
         unsafe {
-            let template = result::stream::end_capture(self.context.stream)?;
-            let instantiated = sys::cuGraphInstantiateWithFlags(&mut executable, template, 0);
-            let _ = result::graph::destroy(template);
-            instantiated.result()?;
+            result::launch_kernel(function, grid, block, shared_bytes, stream, &mut arguments)
+        }
+        .map_err(|error| refused(launch, &describe(error)))
+    }
+
+    fn graph(&mut self, calls: &[Call]) -> Result<Graph, CudaError> {
+        let _entered = self.context.enter()?;
+        let mut chain = Chain::new()?;
+        for Call { launch, params } in calls {
+            let (function, mut arguments) = self.prepare(launch, params)?;
+            // SAFETY: as in `launch`.
+            unsafe { chain.push(function, launch, &mut arguments) }
+                .map_err(|error| refused(launch, &describe(error)))?;
+        }
+        let executable = chain.instantiate()?;
+        // SAFETY: the executable graph is new, and the stream is alive.
+        unsafe {
             self.context.own(Resource::Graph(executable));
             // Otherwise the first replay pays for this.
             result::graph::upload(executable, self.context.stream)?;
@@ -218,7 +228,7 @@ impl Gpu for Driver {
     }
 
     fn replay(&mut self, graph: Graph) -> Result<(), CudaError> {
-        let _entered = self.enter_outside_capture("replay")?;
+        let _entered = self.context.enter()?;
         // SAFETY: the context keeps the graph, and all the memory that it uses, alive.
         Ok(unsafe { result::graph::launch(self.graphs[graph.0], self.context.stream) }?)
     }

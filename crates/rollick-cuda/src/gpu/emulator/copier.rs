@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::Copied;
 use crate::CudaError;
 use crate::gpu::{Copier, DevicePtr, Span};
 
@@ -10,6 +13,7 @@ pub(super) struct SideStream {
     /// Sizes by start, as they were when it was made.
     pub allocations: BTreeMap<DevicePtr, usize>,
     pub staging: Vec<u8>,
+    pub copied: Arc<Copied>,
 }
 
 impl SideStream {
@@ -37,6 +41,7 @@ impl Copier for SideStream {
         self.reserve(spans)?;
         // SAFETY: both ranges were checked, and the caller knows the memory not to be freed.
         self.each(spans, |device, host, bytes| unsafe { ptr::copy(device, host, bytes) });
+        self.copied.down.fetch_add(self.staging.len() as u64, Relaxed);
         Ok(&self.staging)
     }
 
@@ -49,6 +54,7 @@ impl Copier for SideStream {
         fill(&mut self.staging);
         // SAFETY: as above.
         self.each(spans, |device, host, bytes| unsafe { ptr::copy(host, device, bytes) });
+        self.copied.up.fetch_add(self.staging.len() as u64, Relaxed);
         Ok(())
     }
 }

@@ -26,8 +26,10 @@ unsafe extern "C" {
     safe fn rollick_emulator_new(reverse: bool, max_shared: usize) -> Option<NonNull<c_void>>;
     fn rollick_emulator_delete(machine: NonNull<c_void>);
     fn rollick_emulator_alloc(machine: NonNull<c_void>, bytes: usize) -> DevicePtr;
+    fn rollick_emulator_free(machine: NonNull<c_void>, start: DevicePtr);
     fn rollick_emulator_free_all(machine: NonNull<c_void>);
     fn rollick_emulator_zero(start: *mut u8, bytes: usize);
+    fn rollick_emulator_fetched(machine: NonNull<c_void>) -> u64;
     fn rollick_emulator_run(
         machine: NonNull<c_void>,
         kernel: *const c_void,
@@ -41,7 +43,7 @@ unsafe extern "C" {
 
 /// A launch that a GPU would accept.
 #[derive(Clone)]
-pub(super) struct Call {
+pub(super) struct Checked {
     kernel: &'static Kernel,
     launch: Launch,
     params: Box<[u8]>,
@@ -52,6 +54,8 @@ pub(super) struct Machine {
     kernels: HashMap<&'static [u8], &'static Kernel>,
     /// Sizes by start.
     pub allocations: BTreeMap<DevicePtr, usize>,
+    /// Bytes by kernel.
+    pub fetched: BTreeMap<&'static str, u64>,
 }
 
 impl Machine {
@@ -65,7 +69,7 @@ impl Machine {
             .collect();
         let raw = rollick_emulator_new(order == ThreadOrder::Reverse, MAX_SHARED_BYTES as usize)
             .ok_or_else(|| CudaError::Unusable("the CUDA emulator cannot map memory".into()))?;
-        Ok(Self { raw, kernels, allocations: BTreeMap::new() })
+        Ok(Self { raw, kernels, allocations: BTreeMap::new(), fetched: BTreeMap::new() })
     }
 
     pub fn memory(&self) -> Memory {
@@ -85,6 +89,15 @@ impl Machine {
         }
         self.allocations.insert(start, bytes);
         Ok(start)
+    }
+
+    pub fn free(&mut self, start: DevicePtr) -> Result<(), CudaError> {
+        if self.allocations.remove(&start).is_none() {
+            return Err(CudaError::Failed(format!("no allocation begins at {start:#x}")));
+        }
+        // SAFETY: the machine is alive, and no range of its memory is borrowed.
+        unsafe { rollick_emulator_free(self.raw, start) };
+        Ok(())
     }
 
     pub fn free_all(&mut self) {
@@ -112,7 +125,7 @@ impl Machine {
         Ok(())
     }
 
-    pub fn prepare(&self, launch: &Launch, params: &[u8]) -> Result<Call, CudaError> {
+    pub fn prepare(&self, launch: &Launch, params: &[u8]) -> Result<Checked, CudaError> {
         let Launch { kernel: name, grid: [x, y], threads, shared_bytes } = *launch;
         let refuse = |why: String| Err(CudaError::Failed(format!("{launch:?}: {why}")));
         let Some(&kernel) = self.kernels.get(name.as_bytes()) else {
@@ -128,12 +141,12 @@ impl Machine {
         } else if shared_bytes > MAX_SHARED_BYTES {
             refuse(format!("a block has at most {MAX_SHARED_BYTES} bytes of shared memory"))
         } else {
-            Ok(Call { kernel, launch: *launch, params: params.into() })
+            Ok(Checked { kernel, launch: *launch, params: params.into() })
         }
     }
 
     /// After an error, run nothing more.
-    pub fn run(&mut self, call: &Call) -> Result<(), CudaError> {
+    pub fn run(&mut self, call: &Checked) -> Result<(), CudaError> {
         let Launch { kernel: name, grid: [x, y], threads, shared_bytes } = call.launch;
         let (kernel, params) = (std::ptr::from_ref(call.kernel).cast(), call.params.as_ptr());
         // SAFETY: `prepare` checked the sizes. The addresses in the params are trusted to be device
@@ -141,6 +154,11 @@ impl Machine {
         let error =
             unsafe { rollick_emulator_run(self.raw, kernel, params, x, y, threads, shared_bytes) };
         if error.is_null() {
+            // SAFETY: the machine is alive.
+            let fetched = unsafe { rollick_emulator_fetched(self.raw) };
+            if fetched > 0 {
+                *self.fetched.entry(name).or_default() += fetched;
+            }
             return Ok(());
         }
         // SAFETY: the message ends in a NUL, and is valid until the next call.

@@ -6,11 +6,14 @@ mod machine;
 #[cfg(test)]
 mod tests;
 
-use std::cell::Cell;
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use self::machine::{Call, Kernel, Machine};
-use super::{Copier, DevicePtr, Gpu, Graph, Launch, Memory, Properties, ThreadOrder};
+use self::machine::{Checked, Kernel, Machine};
+use super::{
+    Call, Copier, DevicePtr, Gpu, Graph, Launch, Memory, Properties, ThreadOrder, Traffic,
+};
 use crate::CudaError;
 
 /// A real queue is finite too.
@@ -21,15 +24,15 @@ enum Work {
     Zero(DevicePtr, usize),
     Upload(DevicePtr, Vec<u8>),
     Download(DevicePtr, usize),
-    Launch(Call),
+    Launch(Checked),
     Replay(Graph),
 }
 
+/// Bytes from and to the host, which every stream adds to.
 #[derive(Default)]
-struct Capture {
-    calls: Vec<Call>,
-    /// As with the driver, a refused call spoils the capture.
-    spoiled: Cell<bool>,
+struct Copied {
+    up: AtomicU64,
+    down: AtomicU64,
 }
 
 pub(super) struct Emulator {
@@ -38,8 +41,8 @@ pub(super) struct Emulator {
     queue: VecDeque<Work>,
     queued_bytes: usize,
     downloaded: VecDeque<Vec<u8>>,
-    capture: Option<Capture>,
-    graphs: Vec<Vec<Call>>,
+    copied: Arc<Copied>,
+    graphs: Vec<Vec<Checked>>,
     /// As on a GPU, a kernel's fault fails every later call.
     fault: Option<String>,
 }
@@ -60,27 +63,31 @@ impl Emulator {
             queue: VecDeque::new(),
             queued_bytes: 0,
             downloaded: VecDeque::new(),
-            capture: None,
+            copied: Arc::default(),
             graphs: Vec::new(),
             fault: None,
         })
     }
 
-    fn allow(&self, call: &str) -> Result<(), CudaError> {
-        if let Some(capture) = &self.capture {
-            capture.spoiled.set(true);
-            return Err(CudaError::Failed(format!("{call} is not allowed during capture")));
-        }
+    fn healthy(&self) -> Result<(), CudaError> {
         self.fault.clone().map_or(Ok(()), |fault| Err(CudaError::Failed(fault)))
     }
 
-    fn enqueue(&mut self, call: &str, work: Work) -> Result<(), CudaError> {
-        self.allow(call)?;
+    fn enqueue(&mut self, work: Work) -> Result<(), CudaError> {
+        self.healthy()?;
         if let Work::Upload(_, bytes) = &work {
             self.queued_bytes += bytes.len();
         }
         self.queue.push_back(work);
         while self.queue.len() > MAX_QUEUED_WORK || self.queued_bytes > MAX_QUEUED_BYTES {
+            self.run_oldest()?;
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<(), CudaError> {
+        self.healthy()?;
+        while !self.queue.is_empty() {
             self.run_oldest()?;
         }
         Ok(())
@@ -104,9 +111,11 @@ impl Emulator {
             Work::Upload(to, bytes) => {
                 self.queued_bytes -= bytes.len();
                 machine.bytes(to, bytes.len())?.copy_from_slice(&bytes);
+                self.copied.up.fetch_add(bytes.len() as u64, Relaxed);
             }
             Work::Download(from, len) => {
-                self.downloaded.push_back(machine.bytes(from, len)?.into())
+                self.downloaded.push_back(machine.bytes(from, len)?.into());
+                self.copied.down.fetch_add(len as u64, Relaxed);
             }
             Work::Launch(call) => machine.run(&call)?,
             Work::Replay(graph) => {
@@ -123,20 +132,30 @@ impl Gpu for Emulator {
     }
 
     fn memory(&self) -> Result<Memory, CudaError> {
-        self.allow("memory")?;
+        self.healthy()?;
         Ok(self.machine.memory())
     }
 
+    fn traffic(&self) -> Option<Traffic> {
+        Some(Traffic {
+            fetched: self.machine.fetched.clone(),
+            uploaded: self.copied.up.load(Relaxed),
+            downloaded: self.copied.down.load(Relaxed),
+        })
+    }
+
     fn alloc(&mut self, bytes: usize) -> Result<DevicePtr, CudaError> {
-        self.allow("alloc")?;
+        self.healthy()?;
         self.machine.alloc(bytes)
     }
 
+    fn free(&mut self, start: DevicePtr) -> Result<(), CudaError> {
+        self.drain()?;
+        self.machine.free(start)
+    }
+
     fn free_all(&mut self) -> Result<(), CudaError> {
-        self.allow("free_all")?;
-        while !self.queue.is_empty() {
-            self.run_oldest()?;
-        }
+        self.drain()?;
         self.graphs.clear();
         self.machine.free_all();
         Ok(())
@@ -144,21 +163,21 @@ impl Gpu for Emulator {
 
     fn zero(&mut self, start: DevicePtr, bytes: usize) -> Result<(), CudaError> {
         self.machine.bytes(start, bytes)?;
-        self.enqueue("zero", Work::Zero(start, bytes))
+        self.enqueue(Work::Zero(start, bytes))
     }
 
     fn upload(&mut self, to: DevicePtr, bytes: &[u8]) -> Result<(), CudaError> {
         self.machine.bytes(to, bytes.len())?;
-        self.enqueue("upload", Work::Upload(to, bytes.into()))
+        self.enqueue(Work::Upload(to, bytes.into()))
     }
 
     fn start_download(&mut self, from: DevicePtr, bytes: usize) -> Result<(), CudaError> {
         self.machine.bytes(from, bytes)?;
-        self.enqueue("start_download", Work::Download(from, bytes))
+        self.enqueue(Work::Download(from, bytes))
     }
 
     fn finish_download(&mut self) -> Result<Vec<u8>, CudaError> {
-        self.allow("finish_download")?;
+        self.healthy()?;
         loop {
             match self.downloaded.pop_front() {
                 Some(bytes) => return Ok(bytes),
@@ -169,38 +188,26 @@ impl Gpu for Emulator {
 
     fn copier(&mut self) -> Result<Box<dyn Copier>, CudaError> {
         let allocations = self.machine.allocations.clone();
-        Ok(Box::new(copier::SideStream { allocations, staging: Vec::new() }))
+        Ok(Box::new(copier::SideStream {
+            allocations,
+            staging: Vec::new(),
+            copied: self.copied.clone(),
+        }))
     }
 
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError> {
         let call = self.machine.prepare(launch, params)?;
-        match &mut self.capture {
-            Some(capture) => capture.calls.push(call),
-            None => self.enqueue("launch", Work::Launch(call))?,
-        }
-        Ok(())
+        self.enqueue(Work::Launch(call))
     }
 
-    fn begin_capture(&mut self) -> Result<(), CudaError> {
-        self.allow("begin_capture")?;
-        self.capture = Some(Capture::default());
-        Ok(())
-    }
-
-    fn end_capture(&mut self) -> Result<Graph, CudaError> {
-        match self.capture.take() {
-            None => Err(CudaError::Failed("no capture was begun".into())),
-            Some(capture) if capture.spoiled.get() => {
-                Err(CudaError::Failed("an earlier error spoiled the capture".into()))
-            }
-            Some(capture) => {
-                self.graphs.push(capture.calls);
-                Ok(Graph(self.graphs.len() - 1))
-            }
-        }
+    fn graph(&mut self, calls: &[Call]) -> Result<Graph, CudaError> {
+        self.healthy()?;
+        let checked = calls.iter().map(|call| self.machine.prepare(&call.launch, &call.params));
+        self.graphs.push(checked.collect::<Result<_, _>>()?);
+        Ok(Graph(self.graphs.len() - 1))
     }
 
     fn replay(&mut self, graph: Graph) -> Result<(), CudaError> {
-        self.enqueue("replay", Work::Replay(graph))
+        self.enqueue(Work::Replay(graph))
     }
 }

@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 use half::bf16;
 
 use super::*;
+use crate::gpu::Span;
 use crate::gpu::ThreadOrder::{Forward, Reverse};
 
 const POISON: u32 = u32::MAX;
@@ -163,24 +164,44 @@ fn a_graph_runs_only_when_replayed() {
     let mut gpu = open(Reverse);
     let data = gpu.alloc(4).unwrap();
     gpu.zero(data, 4).unwrap();
-    gpu.begin_capture().unwrap();
     let launch = Launch { kernel: "count_threads", grid: [3, 2], threads: 1024, shared_bytes: 0 };
-    gpu.launch(&launch, bytes_of(&Probe { data, flaw: 0, count: 1 })).unwrap();
-    let graph = gpu.end_capture().unwrap();
+    let params = bytes_of(&Probe { data, flaw: 0, count: 1 }).to_vec();
+    let graph = gpu.graph(&vec![Call { launch, params }; 2]).unwrap();
+    assert_fails(gpu.graph(&[Call { launch, params: vec![0; 12] }]), "params are 16 bytes");
     for replays in 0..3 {
-        assert_eq!(read(&mut gpu, data, 1).unwrap(), [replays * 6 * 1024]);
+        assert_eq!(read(&mut gpu, data, 1).unwrap(), [replays * 2 * 6 * 1024]);
         gpu.replay(graph).unwrap();
     }
 }
 
 #[test]
-fn capture_refuses_everything_but_launches() {
+fn a_free_waits_for_the_stream_and_leaves_other_memory() {
     let mut gpu = open(Forward);
-    let data = gpu.alloc(4).unwrap();
-    gpu.begin_capture().unwrap();
-    assert_fails(gpu.alloc(4), "during capture");
-    assert_fails(gpu.upload(data, &[0]), "during capture");
-    assert_fails(gpu.start_download(data, 4), "during capture");
-    assert_fails(gpu.finish_download(), "during capture");
-    assert_fails(gpu.end_capture(), "spoiled");
+    let [first, second] = [40, 4].map(|bytes| gpu.alloc(bytes).unwrap());
+    gpu.launch(&one_block("poke"), bytes_of(&Probe { data: first, flaw: 0, count: 9 })).unwrap();
+    gpu.zero(second, 4).unwrap();
+    gpu.free(first).unwrap();
+    let Memory { free, total } = gpu.memory().unwrap();
+    assert_eq!(total - free, 4);
+    assert_eq!(read(&mut gpu, second, 1).unwrap(), [0]);
+    assert_fails(gpu.free(first), "no allocation begins");
+    assert_fails(gpu.zero(first, 4), "no allocation holds");
+}
+
+#[test]
+fn traffic_counts_the_work_that_has_run() {
+    let mut gpu = open(Forward);
+    let data = gpu.alloc(512).unwrap();
+    gpu.upload(data, &[0; 512]).unwrap();
+    let params = bytes_of(&Probe { data, flaw: 0, count: 0 }).to_vec();
+    gpu.launch(&one_block("stage"), &params).unwrap();
+    let graph = gpu.graph(&[Call { launch: one_block("stage"), params }]).unwrap();
+    gpu.replay(graph).unwrap();
+    assert_eq!(gpu.traffic(), Some(Traffic::default()));
+    read(&mut gpu, data, 2).unwrap();
+    let mut copier = gpu.copier().unwrap();
+    // SAFETY: the span is allocated.
+    unsafe { copier.download(&[Span { start: data, bytes: 16 }]) }.unwrap();
+    let fetched = [("stage", 2 * 32 * 16)].into();
+    assert_eq!(gpu.traffic(), Some(Traffic { fetched, uploaded: 512, downloaded: 8 + 16 }));
 }

@@ -14,6 +14,8 @@ struct alignas(8) Float2 { float x[2]; };
 
 #define DEVICE inline __attribute__((always_inline))
 #define UNROLL
+#define UNROLL_BY_4
+#define ROLLED
 // Other fibers write through the same pointers.
 #define __restrict__
 
@@ -38,7 +40,7 @@ template <class Params, void (*Body)(Params)> struct Registered : emulator::Kern
     }
 };
 
-#define KERNEL(name, Params, max_threads)                          \
+#define KERNEL(name, Params, max_threads, ...)                     \
     void name(const Params p);                                     \
     Registered<Params, name> registered_##name(#name, max_threads); \
     void name(const Params p)
@@ -136,6 +138,23 @@ DEVICE u32 atomic_add(u32* address, u32 value) {
     u32 old = *address;
     *address = old + value;
     return old;
+}
+
+DEVICE u64 atomic_add(u64* address, u64 value) { return (*address += value) - value; }
+
+// Blocks run one after another, so all memory is coherent.
+DEVICE void fence() {}
+template <class T> DEVICE T load_coherent(const T* address) { return *address; }
+
+__thread bool block_vote;
+
+DEVICE bool any_in_block(bool vote, u32 line = __builtin_LINE()) {
+    __syncthreads(line);
+    block_vote = false;
+    __syncthreads(line);
+    block_vote |= vote;
+    __syncthreads(line);
+    return block_vote;
 }
 
 DEVICE u32 rounded_to_bf16(float value) {

@@ -1,165 +1,300 @@
-// Causal attention over paged KV, the same for prefill and decode.
+// Causal attention over paged KV.
 //
-// A query is one head of one row. Up to 16 queries of a sequence that share a KV head are the rows
-// of each `mma`, so they read its keys and values once. Warp w takes the KV blocks whose index is
-// w modulo 4, with a running softmax of its own, and the four results merge in order. All of that
-// depends on absolute positions alone, and a block that a query does not see leaves it untouched.
+// A query is one head of one row. Its result is a running softmax over each segment of the context,
+// and then the merge of those segments in order. Segments and their steps lie at absolute positions,
+// and one that a query does not see leaves it untouched. So it changes no bit which queries share a
+// block, or whether a block takes all of their segments (prefill) or one (decode).
 
-// Queries are numbered by row, then by head within the group.
-struct QueryTile {
+constexpr u32 SEGMENT = 256, STEP = 2 * BLOCK_SIZE;
+
+// Queries that read the same KV: those of one chunk, or in a segment that they share, of several.
+// They are numbered by their row's place in `members`, and then by head within the KV head's group.
+struct Task {
     u32 first;
     u32 count;
+    u32 segment;
 };
 
 struct AttentionParams {
     const Row* rows;
-    const QueryTile* tiles;
+    const Task* tasks;   // The `count` of the first is that of the tasks after it.
+    const u32* members;  // A task's first row has its least position.
     const u32* tables;
     const u32* queries;
     const Vec4* cache;
+    const float* gates;  // [row][gate_stride]. May be null.
+    Float2* partial_sums;
+    Float2* partial_masses;  // The maximum and the total.
     u32* out;
-    u32 group;
-    u32 window;
+    u32 heads;
+    u32 kv_heads;
+    u32 head_dim;
+    u32 window;  // Under 2^31.
+    u32 gate_stride;
     u32 out_stride;
-    float scale;  // log2(e) / sqrt(head_dim)
-};
-
-constexpr u32 ATTENTION_WARPS = 4, ATTENTION_STAGES = 2;
-
-// One warp's result for one query. Its size spreads a fragment's rows over the banks.
-template <u32 D> struct Partial {
-    Float2 sums[D / 2];
-    float max, total, unused[6];
+    float scale;  // Of the scores, times log2(e).
+    u32 unused;
 };
 
 DEVICE u32 first_visible(u32 position, u32 window) {
     return position >= window ? position + 1 - window : 0;
 }
 
-template <u32 D> DEVICE void attention(const AttentionParams& p) {
-    constexpr u32 FRAGMENTS = D / 16;
-    const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, pair = lane % 4;
-    const u32 kv_head = blockIdx.y, kv_heads = gridDim.y;
-    const QueryTile tile = p.tiles[blockIdx.x];
-    const Row first_row = p.rows[tile.first / p.group];
-    if (!first_row.live) return;
-    auto position_of = [&](u32 query) {
-        return first_row.position + query / p.group - tile.first / p.group;
-    };
+// What a softmax subtracts. With nothing seen yet, it must not be infinite.
+DEVICE float base_of(float max) { return max == negative_infinity() ? 0.0f : max; }
 
-    // A lane has a part of two queries. Those past the tile's end repeat its last.
-    u32 queries[FRAGMENTS][4], positions[2];
-    UNROLL
-    for (u32 q = 0; q < 2; q++) {
-        u32 query = tile.first + min(lane / 4 + 8 * q, tile.count - 1);
-        positions[q] = position_of(query);
-        u64 head = ((u64)(query / p.group) * kv_heads + kv_head) * p.group + query % p.group;
-        UNROLL
-        for (u32 i = 0; i < 2 * FRAGMENTS; i++) {
-            queries[i / 2][i % 2 * 2 + q] = p.queries[head * (D / 2) + 4 * i + pair];
-        }
+// One query's merge of its segments.
+struct Merge {
+    float max = negative_infinity(), total = 0.0f, keep = 0.0f, take = 0.0f;
+
+    DEVICE void begin_segment(float its_max, float its_total) {
+        const float best = fmaxf(max, its_max);
+        keep = exp2_fast(max - base_of(best)), take = exp2_fast(its_max - base_of(best));
+        max = best;
+        add(total, its_total);
     }
+    DEVICE void add(float& sum, float term) const { sum = fmaf(take, term, sum * keep); }
+};
 
-    float sums[FRAGMENTS][2][4] = {}, totals[2] = {};
-    float maxima[2] = {negative_infinity(), negative_infinity()};
-    const u32 begin = first_visible(first_row.position, p.window) / BLOCK_SIZE;
-    const u32 last = position_of(tile.first + tile.count - 1) / BLOCK_SIZE;
-    const u32 first = begin + (warp - begin) % ATTENTION_WARPS;
+DEVICE void write_attended(const AttentionParams& p, u64 row, u32 column, float low, float high,
+                           float total) {
+    low /= total, high /= total;
+    if (p.gates) {
+        const Float2 gate = *(const Float2*)(p.gates + row * p.gate_stride + column);
+        low *= sigmoid(gate.x[0]), high *= sigmoid(gate.x[1]);
+    }
+    p.out[(row * p.out_stride + column) / 2] = pack_bf16(low, high);
+}
 
-    // A warp's next block is on its way while it works. A lane copies just what it will read
-    // itself, so it waits for no other.
-    auto stage_of = [&](u32 index) {
-        u32 stage = warp * ATTENTION_STAGES + index / ATTENTION_WARPS % ATTENTION_STAGES;
-        return shared_memory<Vec4>() + stage * (2 * FRAGMENTS * WARP) + lane;
-    };
-    auto block_at = [&](u32 index) { return p.tables[first_row.table + min(index, last)]; };
-    auto fetch = [&](u32 index, u64 block) {
-        const Vec4* stored = p.cache + (block * kv_heads + kv_head) * (2 * FRAGMENTS * WARP) + lane;
-        if (index <= last) {
+// Brings a task's keys and values into shared memory, a step at a time.
+template <u32 D, u32 THREADS> struct KvPipeline {
+    static constexpr u32 STAGES = D > 128 ? 3 : 4;
+    // In vectors, for one KV block.
+    static constexpr u32 KEYS = 2 * D, BOTH = 4 * D;
+
+    const Vec4* head;
+    const u32* table;
+    u32 block_vectors, last;
+
+    DEVICE Vec4* stage(u32 step) const { return shared_memory<Vec4>() + step % STAGES * 2 * BOTH; }
+
+    DEVICE void fetch(u32 step) const {
+        if (step * STEP <= last) {
+            const bool has_two = step * STEP + BLOCK_SIZE <= last;
+            const u64 first = table[2 * step], second = table[2 * step + has_two];
             UNROLL
-            for (u32 i = 0; i < 2 * FRAGMENTS; i++)
-                copy_async(stage_of(index) + i * WARP, stored + i * WARP, true);
+            for (u32 round = 0; round < 2 * BOTH / THREADS; round++) {
+                const u32 i = round * THREADS + threadIdx.x;
+                const Vec4* block = head + (i < BOTH ? first : second) * block_vectors;
+                copy_async(stage(step) + i, block + i % BOTH, i < BOTH || has_two);
+            }
         }
         copy_commit();
-    };
-    UNROLL
-    for (u32 i = 0; i < ATTENTION_STAGES; i++) {
-        fetch(first + i * ATTENTION_WARPS, block_at(first + i * ATTENTION_WARPS));
     }
 
-    for (u32 index = first; index <= last; index += ATTENTION_WARPS) {
-        const u32 ahead = index + ATTENTION_STAGES * ATTENTION_WARPS, block_ahead = block_at(ahead);
-        const Vec4 *keys = stage_of(index), *values = keys + FRAGMENTS * WARP;
-        copy_wait<ATTENTION_STAGES - 1>();
-        float scores[2][4] = {};
-        UNROLL
-        for (u32 i = 0; i < FRAGMENTS; i++) mma_fragment(scores, queries[i], keys[i * WARP]);
+    // Returns once the step has landed for all, and all have left the one before it.
+    DEVICE void wait(u32 step) const {
+        copy_wait<STAGES - 2>();
+        if (step == last / STEP) {
+            // Past the last token, a block holds whatever it held before. Zero times that may be NaN.
+            ROLLED
+            for (u32 i = threadIdx.x; i < 2 * BOTH; i += THREADS) {
+                if (i % BOTH < KEYS) continue;
+                Vec4 values = stage(step)[i];
+                UNROLL
+                for (u32 w = 0; w < 4; w++) {
+                    const u32 position = step * STEP + i / BOTH * BLOCK_SIZE + w % 2 * 8 + i % 4 * 2;
+                    values.w[w] &= position < last ? ~0u : position == last ? 0xffffu : 0;
+                }
+                stage(step)[i] = values;
+            }
+        }
+        __syncthreads();
+    }
+};
 
-        u32 weights[4];
+// A warp's 16 queries within one segment, with V of their D values. A lane has a part of two of them.
+template <u32 D, u32 V> struct Softmax {
+    float sums[V / 16][2][4] = {}, totals[2] = {};
+    float maxima[2] = {negative_infinity(), negative_infinity()};
+
+    // `distances` are from the step's first token to the lane's two queries.
+    DEVICE void take_step(const AttentionParams& p, const u32 (&queries)[D / 16][4],
+                          const Vec4* stage, u32 first_value, const u32 (&distances)[2]) {
+        constexpr u32 KEYS = 2 * D, BOTH = 4 * D;
+        stage += threadIdx.x % WARP;
+        float scores[2][2][4] = {};
+        UNROLL
+        for (u32 i = 0; i < 2 * D / 16; i++)
+            mma_fragment(scores[i % 2], queries[i / 2], stage[i % 2 * BOTH + i / 2 * WARP]);
+
+        u32 weights[2][4];
         UNROLL
         for (u32 q = 0; q < 2; q++) {
-            float x[4], best = maxima[q];
+            float x[8], best = maxima[q];
             UNROLL
-            for (u32 i = 0; i < 4; i++) {
-                u32 position = index * BLOCK_SIZE + i / 2 * 8 + 2 * pair + i % 2;
-                bool seen =
-                    position <= positions[q] && position >= first_visible(positions[q], p.window);
-                x[i] = seen ? scores[i / 2][2 * q + i % 2] * p.scale : negative_infinity();
+            for (u32 i = 0; i < 8; i++) {
+                // A later token's distance wraps around.
+                const bool seen = distances[q] - (i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2) < p.window;
+                x[i] = seen ? scores[i / 4][i / 2 % 2][2 * q + i % 2] * p.scale : negative_infinity();
                 best = fmaxf(best, x[i]);
             }
             best = warp_reduce<4>(best, Max{});
-            float base = best == negative_infinity() ? 0.0f : best,
-                  decay = exp2_fast(maxima[q] - base);
+            const float base = base_of(best), decay = exp2_fast(maxima[q] - base);
             maxima[q] = best;
             totals[q] *= decay;
             UNROLL
-            for (u32 i = 0; i < 2; i++) {
+            for (u32 i = 0; i < 4; i++) {
                 u32 rounded = pack_bf16(exp2_fast(x[2 * i] - base), exp2_fast(x[2 * i + 1] - base));
-                weights[2 * i + q] = rounded;
+                weights[i / 2][i % 2 * 2 + q] = rounded;
                 totals[q] += bf16_low(rounded) + bf16_high(rounded);
             }
             UNROLL
-            for (u32 i = 0; i < 4 * FRAGMENTS; i++) sums[i / 4][i / 2 % 2][2 * q + i % 2] *= decay;
+            for (u32 i = 0; i < V / 4; i++) sums[i / 4][i / 2 % 2][2 * q + i % 2] *= decay;
         }
+        const Vec4* values = stage + KEYS + 2 * first_value;
         UNROLL
-        for (u32 i = 0; i < FRAGMENTS; i++) mma_fragment(sums[i], weights, values[i * WARP]);
-        fetch(ahead, block_ahead);
+        for (u32 block = 0; block < 2; block++) {
+            UNROLL
+            for (u32 i = 0; i < V / 16; i++)
+                mma_fragment(sums[i], weights[block], values[block * BOTH + i * WARP]);
+        }
     }
-    // The results take the place of the stages.
-    __syncthreads();
+};
 
-    Partial<D>* partials = shared_memory<Partial<D>>();
+// One warp has no registers for all the sums of a wide head, so two take the same queries.
+template <u32 D, u32 WARPS, bool PREFILL>
+DEVICE void attend(const AttentionParams& p, const Task task) {
+    constexpr u32 HALVES = D > 128 ? 2 : 1, V = D / HALVES;
+    const u32 warp = threadIdx.x / WARP / HALVES, first_value = threadIdx.x / WARP % HALVES * V;
+    const u32 lane = threadIdx.x % WARP, kv_head = blockIdx.y, group = p.heads / p.kv_heads;
+    // Queries past the task's end repeat its last.
+    auto row_of = [&](u32 i) { return p.members[(task.first + min(i, task.count - 1)) / group]; };
+    auto head_of = [&](u32 i) {
+        return kv_head * group + (task.first + min(i, task.count - 1)) % group;
+    };
+    const Row &first_row = p.rows[row_of(0)], &last_row = p.rows[row_of(task.count)];
+    // Rows of several chunks share only whole segments, which are there even if a row is not live.
+    if (first_row.slot == last_row.slot && !first_row.is_live()) return;
+    u32 begin = first_visible(first_row.position, p.window), last = last_row.position;
+    if (!PREFILL) {
+        begin = max(begin, task.segment * SEGMENT);
+        last = min(last, task.segment * SEGMENT + SEGMENT - 1);
+        if (begin > last) return;
+    }
+
+    using Pipeline = KvPipeline<D, WARPS * WARP>;
+    const Pipeline pipeline{p.cache + kv_head * 4 * D, p.tables + first_row.table,
+                            p.kv_heads * 4 * D, last};
+    // The block's last task may still be reading.
+    __syncthreads();
+    ROLLED
+    for (u32 i = 0; i < Pipeline::STAGES - 1; i++) pipeline.fetch(begin / STEP + i);
+
+    const u32 upper = 16 * warp + lane / 4;
+    const bool has_queries = 16 * warp < task.count;
+    u32 queries[D / 16][4], positions[2];
     UNROLL
     for (u32 q = 0; q < 2; q++) {
-        Partial<D>& own = partials[warp * 16 + lane / 4 + 8 * q];
-        float total = warp_reduce<4>(totals[q], Sum{});
-        if (pair == 0) own.max = maxima[q], own.total = total;
+        const u64 row = row_of(upper + 8 * q);
+        const u32* own = p.queries + (row * p.heads + head_of(upper + 8 * q)) * (D / 2) + lane % 4;
+        positions[q] = p.rows[row].position;
         UNROLL
-        for (u32 i = 0; i < 2 * FRAGMENTS; i++) {
-            own.sums[4 * i + pair] =
-                Float2{{sums[i / 2][i % 2][2 * q], sums[i / 2][i % 2][2 * q + 1]}};
-        }
+        for (u32 i = 0; i < D / 8; i++) queries[i / 2][i % 2 * 2 + q] = own[4 * i];
     }
-    __syncthreads();
-
-    for (u32 i = threadIdx.x; i < tile.count * (D / 2); i += blockDim.x) {
-        const Partial<D>* parts = partials + i / (D / 2);
-        float best = negative_infinity(), total = 0.0f, low = 0.0f, high = 0.0f;
-        UNROLL
-        for (u32 w = 0; w < ATTENTION_WARPS; w++) best = fmaxf(best, parts[16 * w].max);
-        UNROLL
-        for (u32 w = 0; w < ATTENTION_WARPS; w++) {
-            float weight = exp2_fast(parts[16 * w].max - best);
-            Float2 sum = parts[16 * w].sums[i % (D / 2)];
-            total = fmaf(weight, parts[16 * w].total, total);
-            low = fmaf(weight, sum.x[0], low);
-            high = fmaf(weight, sum.x[1], high);
+    auto take_segment = [&](u32 segment) {
+        Softmax<D, V> softmax;
+        const u32 end = min(last, segment * SEGMENT + SEGMENT - 1) / STEP;
+        ROLLED
+        for (u32 step = max(begin, segment * SEGMENT) / STEP; step <= end; step++) {
+            pipeline.wait(step);
+            pipeline.fetch(step + Pipeline::STAGES - 1);
+            const u32 distances[2] = {positions[0] - step * STEP, positions[1] - step * STEP};
+            if (has_queries) softmax.take_step(p, queries, pipeline.stage(step), first_value, distances);
         }
-        u32 query = tile.first + i / (D / 2), head = kv_head * p.group + query % p.group;
-        u64 start = (u64)(query / p.group) * p.out_stride + head * D;
-        p.out[start / 2 + i % (D / 2)] = pack_bf16(low / total, high / total);
+        UNROLL
+        for (u32 q = 0; q < 2; q++) softmax.totals[q] = warp_reduce<4>(softmax.totals[q], Sum{});
+        return softmax;
+    };
+
+    if constexpr (PREFILL) {
+        Merge merges[2];
+        float sums[2][V / 4] = {};
+        for (u32 segment = begin / SEGMENT; segment <= last / SEGMENT; segment++) {
+            const Softmax<D, V> part = take_segment(segment);
+            UNROLL
+            for (u32 q = 0; q < 2; q++) {
+                merges[q].begin_segment(part.maxima[q], part.totals[q]);
+                UNROLL
+                for (u32 i = 0; i < V / 4; i++)
+                    merges[q].add(sums[q][i], part.sums[i / 4][i / 2 % 2][2 * q + i % 2]);
+            }
+        }
+        UNROLL
+        for (u32 q = 0; q < 2; q++) {
+            if (upper + 8 * q >= task.count) continue;
+            const u32 row = row_of(upper + 8 * q);
+            const u32 column = head_of(upper + 8 * q) * D + first_value + lane % 4 * 2;
+            UNROLL
+            for (u32 i = 0; i < V / 8; i++) {
+                write_attended(p, row, column + 8 * i, sums[q][2 * i], sums[q][2 * i + 1],
+                               merges[q].total);
+            }
+        }
+    } else {
+        const Softmax<D, V> part = take_segment(task.segment);
+        UNROLL
+        for (u32 q = 0; q < 2; q++) {
+            if (upper + 8 * q >= task.count) continue;
+            const u64 place = p.rows[row_of(upper + 8 * q)].partials + task.segment;
+            const u64 head = place * p.heads + head_of(upper + 8 * q);
+            if (lane % 4 == 0 && first_value == 0)
+                p.partial_masses[head] = Float2{{part.maxima[q], part.totals[q]}};
+            Float2* out = p.partial_sums + (head * D + first_value) / 2 + lane % 4;
+            UNROLL
+            for (u32 i = 0; i < V / 8; i++) {
+                const float* sum = part.sums[i / 2][i % 2] + 2 * q;
+                out[4 * i] = Float2{{sum[0], sum[1]}};
+            }
+        }
     }
 }
 
-KERNEL(attention_64, AttentionParams, 128) { attention<64>(p); }
-KERNEL(attention_128, AttentionParams, 128) { attention<128>(p); }
+// A graph's grid is fixed, so a block may have several tasks or none.
+template <u32 D> DEVICE void decode_attention(const AttentionParams& p) {
+    for (u32 i = blockIdx.x; i < p.tasks->count; i += gridDim.x)
+        attend<D, (D > 128 ? 8 : 4), false>(p, p.tasks[1 + i]);
+}
+
+template <u32 D> DEVICE void prefill_attention(const AttentionParams& p) {
+    attend<D, 8, true>(p, p.tasks[1 + blockIdx.x]);
+}
+
+KERNEL(decode_attention_64, AttentionParams, 128, 3) { decode_attention<64>(p); }
+KERNEL(decode_attention_96, AttentionParams, 128, 3) { decode_attention<96>(p); }
+KERNEL(decode_attention_128, AttentionParams, 128, 3) { decode_attention<128>(p); }
+KERNEL(decode_attention_256, AttentionParams, 256, 1) { decode_attention<256>(p); }
+KERNEL(prefill_attention_64, AttentionParams, 256, 1) { prefill_attention<64>(p); }
+KERNEL(prefill_attention_96, AttentionParams, 256, 1) { prefill_attention<96>(p); }
+KERNEL(prefill_attention_128, AttentionParams, 256, 1) { prefill_attention<128>(p); }
+KERNEL(prefill_attention_256, AttentionParams, 256, 1) { prefill_attention<256>(p); }
+
+// A thread merges four values of one row, from the segments that `decode_attention` left.
+KERNEL(merge_segments, AttentionParams, 128) {
+    const u32 index = p.members[blockIdx.x], column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+    const Row& row = p.rows[index];
+    if (!row.is_live() || column >= p.heads * p.head_dim) return;
+    const u32 head = column / p.head_dim, last = row.partials + row.position / SEGMENT;
+    Merge merge;
+    float sums[4] = {};
+    UNROLL_BY_4
+    for (u64 at = row.partials + first_visible(row.position, p.window) / SEGMENT; at <= last; at++) {
+        const Float2 mass = p.partial_masses[at * p.heads + head];
+        const Float4 part = ((const Float4*)p.partial_sums)[(at * p.heads * p.head_dim + column) / 4];
+        merge.begin_segment(mass.x[0], mass.x[1]);
+        UNROLL
+        for (u32 i = 0; i < 4; i++) merge.add(sums[i], part.x[i]);
+    }
+    write_attended(p, index, column, sums[0], sums[1], merge.total);
+    write_attended(p, index, column + 2, sums[2], sums[3], merge.total);
+}

@@ -13,8 +13,11 @@ struct alignas(8) Float2 { float x[2]; };
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define KERNEL(name, Params, max_threads) \
-    extern "C" __global__ void __launch_bounds__(max_threads) name(const Params p)
+#define UNROLL_BY_4 _Pragma("unroll 4")
+#define ROLLED _Pragma("unroll 1")
+// The most threads in a block, and optionally how many blocks must fit on a multiprocessor.
+#define KERNEL(name, Params, ...) \
+    extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Params p)
 
 extern __shared__ Vec4 dynamic_shared[];
 
@@ -71,6 +74,20 @@ template <int N> DEVICE void copy_wait() {
 }
 
 DEVICE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
+DEVICE u64 atomic_add(u64* address, u64 value) { return atomicAdd(address, value); }
+
+// Other blocks see this thread's earlier writes before its later ones.
+DEVICE void fence() { __threadfence(); }
+
+// Goes past L1, which may not have what another block of this launch wrote.
+template <class T> DEVICE T load_coherent(const T* address) { return __ldcg(address); }
+DEVICE Float4 load_coherent(const Float4* address) {
+    const float4 x = __ldcg(reinterpret_cast<const float4*>(address));
+    return Float4{{x.x, x.y, x.z, x.w}};
+}
+
+// It is a barrier too.
+DEVICE bool any_in_block(bool vote) { return __syncthreads_or(vote); }
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }

@@ -1,132 +1,141 @@
 //! Device memory. All of it is allocated on waking, so graphs may hold its addresses.
 
-use bytemuck::Pod;
 use rollick_core::{BLOCK_SIZE, Limits};
-use rollick_model::ModelConfig;
+use rollick_model::{DeltaNetSpec, ExpertsSpec, ModelConfig, NormPlace, Rope};
 
-use crate::gpu::{DevicePtr, Gpu};
-use crate::inputs::{QUERIES_PER_TILE, record_words};
-use crate::layout::{Output, QueryTile, Row, padded};
+use crate::adapters::reduced_width;
+use crate::allocator::Allocator;
+use crate::gpu::DevicePtr;
+use crate::kv_cache::{KvCache, StateLayout};
+use crate::layout::{Group, Output, Row, Span, TILE, Task, padded};
+use crate::records::record_words;
 use crate::slots::Slots;
-use crate::{CudaConfig, CudaError, KvSize};
+use crate::step::{POOL_BYTES, PROGRESS_BYTES};
+use crate::tasks::SEGMENT;
+use crate::tiling::SLICE_BYTES_PER_MULTIPROCESSOR;
+use crate::{CudaConfig, CudaError};
 
 /// Logits exist for at most this many rows at a time.
 const MAX_LOGIT_ROWS: usize = 256;
-const DEFAULT_UTILIZATION: f64 = 0.9;
+/// For the results of attention's segments. On the 8B shape it serves 4 million tokens of context.
+const MAX_PARTIAL_BYTES: usize = 256 << 20;
 
-/// Allocates, keeps count, and says what did not fit.
-pub(crate) struct Allocator<'a> {
-    pub gpu: &'a mut dyn Gpu,
-    used: usize,
+/// What the host says about a plan.
+pub(crate) struct PlanBuffers {
+    pub rows: DevicePtr,
+    pub chunks: DevicePtr,
+    pub outputs: DevicePtr,
+    pub output_rows: DevicePtr,
+    pub tables: DevicePtr,
+    pub decode_tasks: DevicePtr,
+    pub prefill_tasks: DevicePtr,
+    pub members: DevicePtr,
+    pub adapters: DevicePtr,
 }
 
-impl<'a> Allocator<'a> {
-    pub fn new(gpu: &'a mut dyn Gpu) -> Self {
-        Self { gpu, used: 0 }
-    }
-
-    pub fn alloc(&mut self, purpose: &str, bytes: usize) -> Result<DevicePtr, CudaError> {
-        match self.gpu.alloc(bytes) {
-            Err(CudaError::Memory(_)) => Err(CudaError::Memory(format!(
-                "no room for {purpose} ({} MB more, with {} MB taken and {} MB free); free the GPU, \
-                 or lower --kv-cache-tokens, --gpu-memory-utilization, --max-num-seqs or \
-                 --max-num-batched-tokens",
-                bytes / 1_000_000,
-                self.used / 1_000_000,
-                self.gpu.memory()?.free / 1_000_000,
-            ))),
-            result => {
-                self.used += bytes;
-                result
-            }
-        }
-    }
-
-    pub fn zeroed(&mut self, purpose: &str, bytes: usize) -> Result<DevicePtr, CudaError> {
-        let start = self.alloc(purpose, bytes)?;
-        self.gpu.zero(start, bytes)?;
-        Ok(start)
-    }
-
-    pub fn filled<T: Pod>(&mut self, purpose: &str, values: &[T]) -> Result<DevicePtr, CudaError> {
-        let start = self.alloc(purpose, size_of_val(values))?;
-        self.gpu.upload(start, bytemuck::cast_slice(values))?;
-        Ok(start)
-    }
+#[derive(Default)]
+pub(crate) struct ExpertBuffers {
+    pub weights: DevicePtr,
+    pub counts: DevicePtr,
+    pub entries: DevicePtr,
+    pub groups: DevicePtr,
+    pub gated: DevicePtr,
+    pub results: DevicePtr,
+    /// Null if they are not recorded.
+    pub routes: DevicePtr,
+    pub routes_per_row: usize,
 }
 
-/// The paged KV cache: `[layer][block]`, so that one layer's blocks share pages.
-#[derive(Clone, Copy)]
-pub(crate) struct KvCache {
-    pub start: DevicePtr,
-    pub blocks: usize,
-    /// Of one block in one layer.
-    pub block_bytes: usize,
+#[derive(Default)]
+pub(crate) struct DeltaBuffers {
+    pub prepared: DevicePtr,
+    pub out: DevicePtr,
 }
 
-impl KvCache {
-    /// Comes last, and takes what the engine's share of the GPU has left.
+pub(crate) struct Buffers {
+    pub plan: PlanBuffers,
+    pub slots: Slots,
+    /// For each rope.
+    pub angles: Vec<DevicePtr>,
+
+    // The inputs of products are bf16, and all other activations are f32.
+    pub hidden: DevicePtr,
+    pub weighted: DevicePtr,
+    pub squares: DevicePtr,
+    pub qkv: DevicePtr,
+    /// A DeltaNet's, or a router's logits.
+    pub gates: DevicePtr,
+    pub queries: DevicePtr,
+    pub attended: DevicePtr,
+    pub gated: DevicePtr,
+    /// A result on its way to the residual stream.
+    pub term: DevicePtr,
+    pub reduced: DevicePtr,
+    pub reduced_width: usize,
+    pub experts: ExpertBuffers,
+    pub delta: DeltaBuffers,
+
+    /// How many segments of rows can have a result.
+    pub partials: usize,
+    pub partial_sums: DevicePtr,
+    pub partial_masses: DevicePtr,
+    pub slices: DevicePtr,
+    /// One for each multiprocessor, and zero between launches.
+    pub tickets: DevicePtr,
+
+    pub logit_rows: usize,
+    pub logits: DevicePtr,
+    pub edited_logits: DevicePtr,
+    pub progress: DevicePtr,
+    pub pools: DevicePtr,
+    pub records: DevicePtr,
+    pub cache: KvCache,
+}
+
+/// Zeroed, because products read the padding of their inputs.
+fn buffer(memory: &mut Allocator, count: usize, size: usize) -> Result<DevicePtr, CudaError> {
+    if count * size == 0 { Ok(0) } else { memory.zeroed("activations", count * size) }
+}
+
+fn angles(rope: &Rope, positions: usize, memory: &mut Allocator) -> Result<DevicePtr, CudaError> {
+    let mut angles = vec![0.0; positions * rope.size()];
+    for (position, angles) in angles.chunks_exact_mut(rope.size().max(1)).enumerate() {
+        rope.write_cos_sin(position, angles);
+    }
+    memory.filled("the rope table", &angles)
+}
+
+impl ExpertBuffers {
     fn new(
+        spec: ExpertsSpec,
         model: &ModelConfig,
         config: &CudaConfig,
         memory: &mut Allocator,
     ) -> Result<Self, CudaError> {
-        let block_bytes = 2 * 2 * BLOCK_SIZE * model.kv_size();
-        let all_layers = block_bytes * model.num_layers();
-        let device = memory.gpu.memory()?;
-        let left =
-            |share: f64| ((device.total as f64 * share) as usize).saturating_sub(memory.used);
-        let blocks = match config.kv_size {
-            KvSize::Blocks(blocks) => blocks,
-            KvSize::Utilization(share) => left(share) / all_layers,
-            KvSize::Default => {
-                // The driver needs some more for graphs.
-                let room = left(DEFAULT_UTILIZATION).min(device.free / 20 * 19);
-                (room / all_layers)
-                    .min(config.max_num_seqs * config.max_model_len.div_ceil(BLOCK_SIZE))
-            }
-        };
-        if blocks == 0 {
-            return Err(CudaError::Memory(format!(
-                "the weights and buffers take {} of {} MB, which leaves no KV cache; raise \
-                 --gpu-memory-utilization, or free the GPU",
-                memory.used / 1_000_000,
-                device.total / 1_000_000,
-            )));
-        }
-        // Zeroed, because attention needs even unseen values to be finite.
-        let start = memory.zeroed("the KV cache", blocks * all_layers)?;
-        Ok(Self { start, blocks, block_bytes })
-    }
-
-    pub fn layer(&self, layer: usize) -> DevicePtr {
-        self.start + (layer * self.blocks * self.block_bytes) as u64
+        let (rows, routes_per_row) = (config.max_rows, config.routes_per_row(model));
+        let routed_rows = rows.max(config.max_decode_rows() * config.decode_steps);
+        Ok(Self {
+            weights: buffer(memory, rows, 4 * (spec.top_k + 1))?,
+            counts: buffer(memory, spec.count, 4)?,
+            entries: buffer(memory, spec.count, 4 * rows)?,
+            groups: buffer(memory, rows * spec.top_k, size_of::<Group>())?,
+            gated: buffer(memory, rows * spec.top_k, 2 * padded(spec.expert.width))?,
+            results: buffer(memory, rows * spec.top_k, 4 * padded(model.hidden_size))?,
+            routes: buffer(memory, routed_rows, 2 * routes_per_row)?,
+            routes_per_row,
+        })
     }
 }
 
-pub(crate) struct Buffers {
-    // What the host says about a plan.
-    pub rows: DevicePtr,
-    pub tiles: DevicePtr,
-    pub outputs: DevicePtr,
-    pub tables: DevicePtr,
-    pub copies: DevicePtr,
-    pub slots: Slots,
-
-    pub angles: DevicePtr,
-    // Activations. The residual stream and what feeds the rotation or the selector are f32.
-    pub hidden: DevicePtr,
-    pub normed: DevicePtr,
-    pub qkv: DevicePtr,
-    pub queries: DevicePtr,
-    pub attended: DevicePtr,
-    pub gated: DevicePtr,
-    pub logit_rows: usize,
-    pub logits: DevicePtr,
-    pub edited_logits: DevicePtr,
-
-    pub records: DevicePtr,
-    pub cache: KvCache,
+impl DeltaBuffers {
+    fn new(spec: DeltaNetSpec, rows: usize, memory: &mut Allocator) -> Result<Self, CudaError> {
+        let values = StateLayout::new(&spec).strips * StateLayout::STRIP + 4;
+        let width = spec.key_heads * 2 * StateLayout::KEY_DIM + spec.value_heads * values;
+        Ok(Self {
+            prepared: buffer(memory, rows, 4 * width)?,
+            out: buffer(memory, rows, 2 * padded(spec.value_size()))?,
+        })
+    }
 }
 
 impl Buffers {
@@ -136,39 +145,73 @@ impl Buffers {
         memory: &mut Allocator,
     ) -> Result<Self, CudaError> {
         let (rows, sequences) = (config.max_rows, config.max_batch());
-        let mut angles = vec![0.0; config.max_model_len * model.head_dim];
-        for (position, angles) in angles.chunks_exact_mut(model.head_dim).enumerate() {
-            model.ropes[0].write_cos_sin(position, angles);
-        }
-        let angles = memory.filled("the rope table", &angles)?;
-        let slots = Slots::new(model.vocab_size, config.max_num_seqs, memory)?;
-
-        let tiles_per_row = (model.num_heads / model.num_kv_heads).div_ceil(QUERIES_PER_TILE);
+        let multiprocessors = memory.gpu.properties().multiprocessors;
         let longest = |mask| record_words(Limits::MAX_LOGPROBS, mask, model.vocab_size);
         let record_words = sequences * config.decode_steps * longest(true) + rows * longest(false);
         if u32::try_from(record_words).is_err() {
             return Err(CudaError::Memory("lower --decode-steps or --max-num-seqs".into()));
         }
+
+        let (routed, delta) = (model.routed_layers().next(), model.delta_net_layers().next());
+        let qkv = model.attention_layers().map(|spec| model.qkv_size(&spec));
+        let qkv = qkv.chain(delta.map(|spec| spec.channels())).fold(0, usize::max);
+        let gates = delta.map(|spec| spec.gate_size()).max(routed.map(|spec| spec.router_size()));
+        let shared = routed.and_then(|spec| spec.shared).map_or(0, |shared| shared.width);
+        let has_terms =
+            shared > 0 || model.layers.iter().any(|layer| layer.norms != NormPlace::Input);
+        let (hidden, vocab) = (padded(model.hidden_size), padded(model.vocab_size));
+        let reduced_width = config.max_lora_rank.map_or(0, reduced_width);
+        let partials = (config.max_decode_rows() * config.max_model_len.div_ceil(SEGMENT))
+            .min(MAX_PARTIAL_BYTES / (4 * model.q_size()));
+        // A task has at least one row, or 64 queries of one.
+        let tasks_per_row = (model.num_heads / model.num_kv_heads).div_ceil(64);
         let logit_rows = rows.min(MAX_LOGIT_ROWS);
-        // Zeroed, because products read the padding of their inputs.
-        let mut buffer = |count: usize, size: usize| memory.zeroed("activations", count * size);
+        let table_blocks = config.max_model_len.div_ceil(BLOCK_SIZE) + KvCache::state_blocks(model);
+        let angles = model.ropes.iter().map(|rope| angles(rope, config.max_model_len, memory));
         Ok(Self {
-            rows: buffer(rows, size_of::<Row>())?,
-            tiles: buffer(rows * tiles_per_row, size_of::<QueryTile>())?,
-            outputs: buffer(rows, size_of::<Output>())?,
-            tables: buffer(sequences * config.max_model_len.div_ceil(BLOCK_SIZE), 4)?,
-            copies: buffer(sequences, 8)?,
-            slots,
-            angles,
-            hidden: buffer(rows, 4 * padded(model.hidden_size))?,
-            normed: buffer(rows, 2 * padded(model.hidden_size))?,
-            qkv: buffer(rows, 4 * padded(model.q_size() + 2 * model.kv_size()))?,
-            queries: buffer(rows, 2 * model.q_size())?,
-            attended: buffer(rows, 2 * padded(model.q_size()))?,
-            gated: buffer(rows, 2 * padded(model.max_mlp_width()))?,
+            angles: angles.collect::<Result<_, _>>()?,
+            plan: PlanBuffers {
+                rows: buffer(memory, rows, size_of::<Row>())?,
+                chunks: buffer(memory, rows, size_of::<Span>())?,
+                outputs: buffer(memory, rows, size_of::<Output>())?,
+                output_rows: buffer(memory, rows, 4)?,
+                tables: buffer(memory, sequences * table_blocks, 4)?,
+                decode_tasks: buffer(memory, 1 + partials * tasks_per_row, size_of::<Task>())?,
+                prefill_tasks: buffer(memory, 1 + rows * tasks_per_row, size_of::<Task>())?,
+                members: buffer(memory, rows + partials, 4)?,
+                adapters: buffer(memory, sequences, size_of::<DevicePtr>())?,
+            },
+            slots: Slots::new(model.vocab_size, config.max_num_seqs, memory)?,
+            hidden: buffer(memory, rows, 4 * hidden)?,
+            weighted: buffer(memory, rows, 2 * hidden)?,
+            squares: buffer(memory, rows, 4 * hidden / TILE)?,
+            qkv: buffer(memory, rows, 4 * padded(qkv))?,
+            gates: buffer(memory, rows, 4 * padded(gates.unwrap_or(0)))?,
+            queries: buffer(memory, rows, 2 * model.q_size())?,
+            attended: buffer(memory, rows, 2 * padded(model.q_size()))?,
+            gated: buffer(memory, rows, 2 * padded(model.max_mlp_width().max(shared)))?,
+            term: buffer(memory, rows * usize::from(has_terms), 4 * hidden)?,
+            reduced: buffer(memory, rows * routed.map_or(1, |spec| spec.top_k), 2 * reduced_width)?,
+            reduced_width,
+            experts: match routed {
+                Some(spec) => ExpertBuffers::new(spec, model, config, memory)?,
+                None => ExpertBuffers::default(),
+            },
+            delta: match delta {
+                Some(spec) => DeltaBuffers::new(spec, rows, memory)?,
+                None => DeltaBuffers::default(),
+            },
+            partials,
+            partial_sums: buffer(memory, partials, 4 * model.q_size())?,
+            partial_masses: buffer(memory, partials, 8 * model.num_heads)?,
+            slices: memory
+                .alloc("activations", multiprocessors * SLICE_BYTES_PER_MULTIPROCESSOR)?,
+            tickets: buffer(memory, multiprocessors, 4)?,
             logit_rows,
-            logits: buffer(logit_rows, 4 * padded(model.vocab_size))?,
-            edited_logits: buffer(logit_rows.min(sequences), 4 * padded(model.vocab_size))?,
+            logits: buffer(memory, logit_rows, 4 * vocab)?,
+            edited_logits: buffer(memory, logit_rows.min(config.max_decode_rows()), 4 * vocab)?,
+            progress: buffer(memory, multiprocessors, PROGRESS_BYTES)?,
+            pools: buffer(memory, multiprocessors, POOL_BYTES)?,
             records: memory.alloc("results", 4 * record_words)?,
             cache: KvCache::new(model, config, memory)?,
         })

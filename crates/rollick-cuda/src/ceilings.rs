@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rollick_core::Ceilings;
 
-use crate::buffers::Allocator;
+use crate::allocator::Allocator;
 use crate::gpu::{Gpu, Launch};
 use crate::layout::CeilingParams;
 use crate::{Cuda, CudaError};

@@ -1,57 +1,26 @@
 //! Builds the back end, and queues each plan on the stream.
 
 use std::collections::VecDeque;
-use std::iter::successors;
 use std::sync::Arc;
 
-use rollick_core::{Capacity, Executor, ExecutorError, KvStore, Selection, StepOutput, StepPlan};
+use rollick_core::{
+    BLOCK_SIZE, Capacity, Executor, ExecutorError, KvStore, Selection, StepOutput, StepPlan,
+};
 use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Vector};
 
-use crate::buffers::{Allocator, Buffers};
-use crate::gpu::{self, DevicePtr, Gpu, Graph, Launch, Target};
-use crate::inputs::{Extent, Inputs, read_records};
+use crate::adapters::Resident;
+use crate::allocator::Allocator;
+use crate::buffers::Buffers;
+use crate::drafter::Drafter;
+use crate::gpu::{self, Gpu, Graph, Target};
+use crate::inputs::{Extent, Inputs, Job};
 use crate::kv_store::Store;
-use crate::layout::{CopyParams, Output};
-use crate::matrix::Matrix;
+use crate::layout::Output;
+use crate::records::{read_records, read_routes};
+use crate::step::Network;
+use crate::tasks::SEGMENT;
 use crate::weights::Weights;
-use crate::{CudaError, NUMERICS, step};
-
-#[derive(Clone, Copy, Debug)]
-pub enum KvSize {
-    /// What the running samples could fill, within nine tenths of the GPU and what is free.
-    Default,
-    /// What this share of the GPU's total leaves after the weights and buffers.
-    Utilization(f64),
-    Blocks(usize),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct CudaConfig {
-    pub max_num_seqs: usize,
-    pub max_model_len: usize,
-    /// The most rows in a plan.
-    pub max_rows: usize,
-    pub kv_size: KvSize,
-    pub decode_steps: usize,
-    pub graphs: bool,
-    /// For packing the weights.
-    pub threads: usize,
-}
-
-impl CudaConfig {
-    /// The most sequences in a plan.
-    pub(crate) fn max_batch(&self) -> usize {
-        self.max_num_seqs.min(self.max_rows)
-    }
-
-    /// The batch sizes that have a graph. Past 64, padding adds under a quarter to a batch.
-    fn buckets(&self) -> impl Iterator<Item = usize> {
-        let most = self.max_batch();
-        let next =
-            |rows: usize| rows + if rows < 16 { rows } else { (1 << rows.ilog2()).max(64) / 4 };
-        successors(Some(1), move |&rows| (rows < most).then(|| next(rows).min(most)))
-    }
-}
+use crate::{CudaConfig, CudaError, KvSize, NUMERICS, config};
 
 /// An open GPU with its kernels loaded.
 pub struct Cuda {
@@ -64,21 +33,7 @@ impl Cuda {
     }
 
     pub fn check(model: &ModelConfig) -> Result<(), CudaError> {
-        // The kernels have what these families' layers need, and no more.
-        const FAMILIES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
-        if !FAMILIES.contains(&model.family()) {
-            return Err(CudaError::Unusable(format!(
-                "{} models are not supported on a GPU, only {} are; use --device cpu",
-                model.family(),
-                FAMILIES.join(", ")
-            )));
-        }
-        match model.head_dim {
-            64 | 128 => Ok(()),
-            size => Err(CudaError::Unusable(format!(
-                "head_dim {size} is not supported on a GPU, only 64 and 128 are; use --device cpu"
-            ))),
-        }
+        config::check_model(model)
     }
 
     /// Uploads the weights, makes the buffers and builds the graphs.
@@ -88,29 +43,16 @@ impl Cuda {
         weights: &Decoder<Linear, Vector>,
         config: &CudaConfig,
     ) -> Result<Box<dyn ModelExecutor>, CudaError> {
-        Self::check(model)?;
-        let (mut gpu, mut packed) = (self.gpu, Weights::zeros(weights, config.threads));
-        let awake = Awake::new(&mut *gpu, model, config, &mut packed)?;
-        packed.write(&mut *gpu, weights)?;
-        Ok(Box::new(CudaExecutor {
-            gpu,
-            model: model.clone(),
-            config: *config,
-            kv_blocks: awake.buffers.cache.blocks,
-            weights: packed,
-            awake: Some(awake),
-            selections: vec![None; config.max_num_seqs],
-            in_flight: VecDeque::new(),
-        }))
+        Ok(Box::new(CudaExecutor::new(self.gpu, model, weights, config)?))
     }
 }
 
 /// Everything that holds addresses of device memory.
 struct Awake {
-    decoder: Decoder<Matrix, DevicePtr>,
-    buffers: Buffers,
-    /// One decode step for each bucket, smallest first.
-    graphs: Vec<(usize, Graph)>,
+    network: Network,
+    /// Decode steps, the smallest first.
+    graphs: Vec<(Extent, Graph)>,
+    adapters: Resident,
     store: Arc<Store>,
 }
 
@@ -123,62 +65,98 @@ impl Awake {
     ) -> Result<Self, CudaError> {
         let mut memory = Allocator::new(gpu);
         let start = weights.upload(&mut memory)?;
-        let (decoder, buffers) =
-            (weights.decoder_at(start), Buffers::new(model, config, &mut memory)?);
+        let buffers = Buffers::new(model, config, &mut memory)?;
+        let store = Arc::new(Store::new(model, buffers.cache, gpu.copier()?));
+        let multiprocessors = gpu.properties().multiprocessors;
+        let network = Network::new(&weights.decoder_at(start), model, multiprocessors, buffers);
         let mut graphs = Vec::new();
         for rows in config.buckets().filter(|_| config.graphs) {
-            let extent = Extent::decode(rows, model);
-            let calls =
-                step::calls(gpu.properties().multiprocessors, &decoder, model, &buffers, extent);
-            graphs.push((rows, gpu.graph(&calls)?));
+            // A batch with no adapter pays nothing for them.
+            for has_adapters in [false].into_iter().chain(config.max_lora_rank.map(|_| true)) {
+                let extent =
+                    Extent::decode(rows, config.max_model_len.div_ceil(SEGMENT), has_adapters);
+                graphs.push((extent, gpu.graph(&network.calls(extent))?));
+            }
         }
-        // The cache must be zeroed before another stream writes to it.
-        gpu.read(buffers.cache.start, 4)?;
-        let store = Arc::new(Store::new(model, buffers.cache, gpu.copier()?));
         weights.settle(start);
-        Ok(Self { decoder, buffers, graphs, store })
-    }
-
-    fn copy_blocks(&self, gpu: &mut dyn Gpu, plan: &StepPlan) -> Result<(), CudaError> {
-        if plan.copies.is_empty() {
-            return Ok(());
-        }
-        let pairs: Vec<_> = plan.copies.iter().map(|copy| [copy.from, copy.to]).collect();
-        gpu.upload(self.buffers.copies, bytemuck::cast_slice(&pairs))?;
-        let cache = &self.buffers.cache;
-        let params = CopyParams {
-            pairs: self.buffers.copies,
-            cache: cache.start,
-            blocks: cache.blocks as u32,
-            block_vectors: (cache.block_bytes / 16) as u32,
-        };
-        let layers = self.store.layout().layers;
-        Launch::new("copy_blocks", [pairs.len(), layers], 256, 0).run(gpu, params)
+        Ok(Self { network, graphs, adapters: Resident::default(), store })
     }
 }
 
 struct InFlight {
     outputs: Vec<Output>,
     steps: usize,
-    graphed: bool,
+    /// Empty unless routes are recorded.
+    routed_rows: Vec<usize>,
+    /// All of the result that the host knows already.
+    known: StepOutput,
 }
 
-struct CudaExecutor {
-    gpu: Box<dyn Gpu>,
+pub(crate) struct CudaExecutor {
+    pub gpu: Box<dyn Gpu>,
     model: ModelConfig,
     config: CudaConfig,
-    kv_blocks: usize,
+    capacity: Capacity,
     weights: Weights,
     awake: Option<Awake>,
+    drafter: Option<Drafter>,
     /// Each slot's, to size its records.
     selections: Vec<Option<Arc<Selection>>>,
     in_flight: VecDeque<InFlight>,
 }
 
+impl CudaExecutor {
+    pub fn new(
+        mut gpu: Box<dyn Gpu>,
+        model: &ModelConfig,
+        weights: &Decoder<Linear, Vector>,
+        config: &CudaConfig,
+    ) -> Result<Self, CudaError> {
+        Cuda::check(model)?;
+        // A recurrent state cannot take back a wrong draft.
+        let is_hybrid = model.delta_net_layers().next().is_some();
+        let config = CudaConfig {
+            min_draft_match: config.min_draft_match.filter(|_| !is_hybrid),
+            ..*config
+        };
+        let mut packed = Weights::zeros(weights, config.threads);
+        let awake = Awake::new(&mut *gpu, model, &config, &mut packed)?;
+        let (cache, drafter) = (awake.network.buffers.cache, Drafter::new(&config));
+        let capacity = Capacity {
+            kv_blocks: cache.blocks,
+            // Drafts follow from the last step's tokens.
+            max_in_flight: if drafter.is_some() { 1 } else { 2 },
+            decode_steps: config.decode_steps,
+            drafted_samples: drafter.as_ref().map_or(0, |_| config.max_batch()),
+            state_blocks: cache.state_blocks,
+            routes_per_row: config.routes_per_row(model),
+        };
+        if capacity.max_context() == 0 {
+            return Err(CudaError::Memory(format!(
+                "a KV cache of {} tokens has no room beside this model's recurrent states; raise \
+                 --kv-cache-tokens to at least {}",
+                cache.blocks * BLOCK_SIZE,
+                (capacity.reserved_blocks() + 1) * BLOCK_SIZE
+            )));
+        }
+        packed.write(&mut *gpu, weights)?;
+        Ok(Self {
+            gpu,
+            model: model.clone(),
+            config,
+            capacity,
+            weights: packed,
+            awake: Some(awake),
+            drafter,
+            selections: vec![None; config.max_num_seqs],
+            in_flight: VecDeque::new(),
+        })
+    }
+}
+
 impl Executor for CudaExecutor {
     fn capacity(&self) -> Capacity {
-        let decode_steps = self.config.decode_steps;
-        Capacity { max_in_flight: 2, decode_steps, ..Capacity::plain(self.kv_blocks) }
+        self.capacity
     }
 
     fn numerics(&self) -> String {
@@ -191,49 +169,70 @@ impl Executor for CudaExecutor {
 
     /// Every buffer has one copy: the stream's order keeps two plans in flight apart.
     fn submit(&mut self, plan: &StepPlan) -> Result<(), ExecutorError> {
-        let (gpu, awake) = (&mut *self.gpu, self.awake.as_ref().expect("it is awake"));
-        let Awake { decoder, buffers, graphs, .. } = awake;
-        awake.copy_blocks(gpu, plan)?;
+        let (gpu, awake) = (&mut *self.gpu, self.awake.as_mut().expect("it is awake"));
+        let buffers = &awake.network.buffers;
+        buffers.cache.prepare(gpu, plan)?;
         buffers.slots.init(gpu, &plan.slot_inits)?;
         for init in &plan.slot_inits {
             self.selections[init.slot] = Some(init.selection.clone());
         }
 
-        let rows = plan.tokens.len();
-        let decodes = plan.picks.len() == rows;
-        let graph = graphs.iter().find(|&&(bucket, _)| decodes && bucket >= rows);
-        let inputs =
-            Inputs::new(plan, graph.map_or(rows, |graph| graph.0), &self.model, &self.selections);
-        gpu.upload(buffers.rows, bytemuck::cast_slice(&inputs.rows))?;
-        gpu.upload(buffers.tiles, bytemuck::cast_slice(&inputs.tiles))?;
-        gpu.upload(buffers.outputs, bytemuck::cast_slice(&inputs.outputs))?;
-        gpu.upload(buffers.tables, bytemuck::cast_slice(&plan.blocks))?;
+        let drafts = self.drafter.as_mut().map_or(Vec::new(), |drafter| drafter.draft(plan));
+        let rows = plan.tokens.len() + drafts.iter().map(Vec::len).sum::<usize>();
+        let decodes = plan.picks.len() == plan.tokens.len();
+        let has_adapters = plan.chunks.iter().any(|chunk| chunk.adapter.is_some());
+        let graph = awake.graphs.iter().find(|(extent, _)| {
+            decodes && extent.rows >= rows && extent.has_adapters == has_adapters
+        });
+        let rows = graph.map_or(rows, |(extent, _)| extent.rows);
+        let job = Job { plan, drafts: &drafts, rows, selections: &self.selections };
+        let inputs = Inputs::new(&job, buffers.partials, &self.model);
+        let graph = graph.filter(|_| inputs.extent().prefill_tasks == 0);
+
+        let adapters = awake.adapters.addresses(gpu, &inputs.adapters)?;
+        if has_adapters {
+            gpu.upload(buffers.plan.adapters, bytemuck::cast_slice(&adapters))?;
+        }
+        gpu.upload(buffers.plan.tables, bytemuck::cast_slice(&plan.blocks))?;
+        inputs.upload(gpu, &buffers.plan)?;
         // At least a word, so that a plan with no outputs still has something to wait for.
         let record_bytes = 4 * inputs.record_words.max(1);
         gpu.zero(buffers.records, record_bytes)?;
-        for _ in 0..plan.steps {
-            match graph {
-                Some(&(_, graph)) => gpu.replay(graph)?,
-                None => {
-                    let multiprocessors = gpu.properties().multiprocessors;
-                    for call in
-                        step::calls(multiprocessors, decoder, &self.model, buffers, inputs.extent())
-                    {
-                        gpu.launch(&call.launch, &call.params)?;
-                    }
-                }
-            }
+        if let Some(&(_, graph)) = graph {
+            (0..inputs.steps).try_for_each(|_| gpu.replay(graph))?;
+        } else {
+            let calls = awake.network.calls(inputs.extent());
+            let mut all = (0..inputs.steps).flat_map(|_| &calls);
+            all.try_for_each(|call| gpu.launch(&call.launch, &call.params))?;
         }
         gpu.start_download(buffers.records, record_bytes)?;
-        let (outputs, steps, graphed) = (inputs.outputs, plan.steps, graph.is_some());
-        self.in_flight.push_back(InFlight { outputs, steps, graphed });
+        let (routes, mut routed_rows) = (buffers.experts.routes, Vec::new());
+        if routes != 0 {
+            gpu.start_download(routes, 2 * inputs.steps * rows * self.capacity.routes_per_row)?;
+            routed_rows = inputs.routed_rows(&job);
+        }
+
+        let (drafts, graphed) = (drafts.iter().map(Vec::len).collect(), graph.is_some());
+        let (Inputs { outputs, steps, .. }, known) =
+            (inputs, StepOutput { drafts, graphed, ..StepOutput::default() });
+        self.in_flight.push_back(InFlight { outputs, steps, routed_rows, known });
         Ok(())
     }
 
     fn collect(&mut self) -> Result<StepOutput, ExecutorError> {
-        let InFlight { outputs, steps, graphed } =
+        let InFlight { outputs, steps, routed_rows, known } =
             self.in_flight.pop_front().expect("a plan is in flight");
-        Ok(StepOutput { graphed, ..read_records(&outputs, steps, &self.gpu.finish_download()?) })
+        let StepOutput { picks, scores, .. } =
+            read_records(&outputs, steps, &self.gpu.finish_download()?);
+        let mut output = StepOutput { picks, scores, ..known };
+        if !routed_rows.is_empty() {
+            let width = self.capacity.routes_per_row;
+            output.routes = read_routes(&routed_rows, width, &self.gpu.finish_download()?);
+        }
+        if let Some(drafter) = &mut self.drafter {
+            drafter.learn(&output);
+        }
+        Ok(output)
     }
 
     fn kv_store(&self) -> Arc<dyn KvStore> {
@@ -253,7 +252,7 @@ impl ModelExecutor for CudaExecutor {
     }
 
     fn wake(&mut self) -> Result<(), ExecutorError> {
-        let config = CudaConfig { kv_size: KvSize::Blocks(self.kv_blocks), ..self.config };
+        let config = CudaConfig { kv_size: KvSize::Blocks(self.capacity.kv_blocks), ..self.config };
         match Awake::new(&mut *self.gpu, &self.model, &config, &mut self.weights) {
             Ok(awake) => self.awake = Some(awake),
             Err(error) => {

@@ -1,156 +1,174 @@
-//! A plan as the kernels read it, and their records as the scheduler reads them.
+//! A plan as the kernels read it.
 
 use std::sync::Arc;
 
-use rollick_core::{Logprob, NonFinite, Selection, StepOutput, StepPlan, Token};
+use rollick_core::{Adapter, Score, Selection, StepPlan};
 use rollick_model::ModelConfig;
 
-use crate::layout::{Output, QueryTile, Record, Row};
-
-pub(crate) const QUERIES_PER_TILE: usize = 16;
-
-pub(crate) fn record_words(top_logprobs: u32, mask: bool, vocab_size: usize) -> usize {
-    Record::WORDS + 2 * top_logprobs as usize + if mask { vocab_size.div_ceil(32) } else { 0 }
-}
+use crate::CudaError;
+use crate::buffers::PlanBuffers;
+use crate::gpu::Gpu;
+use crate::layout::{NONE, Output, Row, Span};
+use crate::records::record_words;
+use crate::tasks::{Run, Tasks};
 
 /// All of a plan that shapes its launches. A graph serves every plan with the same one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Extent {
     pub rows: usize,
-    pub tiles: usize,
+    pub chunks: usize,
     pub outputs: usize,
+    pub decode_rows: usize,
+    /// An upper bound will do.
+    pub decode_tasks: usize,
+    pub prefill_tasks: usize,
+    pub has_adapters: bool,
 }
 
 impl Extent {
-    pub fn decode(rows: usize, model: &ModelConfig) -> Self {
-        let tiles = rows * (model.num_heads / model.num_kv_heads).div_ceil(QUERIES_PER_TILE);
-        Self { rows, tiles, outputs: rows }
+    /// Of a step in which every row picks a token, from a context of at most `segments`.
+    pub fn decode(rows: usize, segments: usize, has_adapters: bool) -> Self {
+        Self {
+            rows,
+            chunks: rows,
+            outputs: rows,
+            decode_rows: rows,
+            decode_tasks: rows * segments,
+            prefill_tasks: 0,
+            has_adapters,
+        }
     }
 }
 
-#[derive(Default)]
+/// A plan, and the way in which it is to run.
+pub(crate) struct Job<'a> {
+    pub plan: &'a StepPlan,
+    /// Empty, or for each chunk the drafts that follow its one row. The plan then takes one step.
+    pub drafts: &'a [Vec<u32>],
+    /// The rows, with the drafts and any padding.
+    pub rows: usize,
+    pub selections: &'a [Option<Arc<Selection>>],
+}
+
 pub(crate) struct Inputs {
-    pub rows: Vec<Row>,
-    pub tiles: Vec<QueryTile>,
+    rows: Vec<Row>,
+    chunks: Vec<Span>,
+    pub tasks: Tasks,
     /// Picks, then scores.
     pub outputs: Vec<Output>,
     /// The size of all their records.
     pub record_words: usize,
+    /// Those that rows name.
+    pub adapters: Vec<Adapter>,
+    pub steps: usize,
 }
 
 impl Inputs {
-    /// Adds padding rows up to `rows`, each with a padding output.
-    pub fn new(
-        plan: &StepPlan,
-        rows: usize,
-        model: &ModelConfig,
-        selections: &[Option<Arc<Selection>>],
-    ) -> Self {
-        let mut inputs = Self::default();
-        let group = model.num_heads / model.num_kv_heads;
-        for chunk in &plan.chunks {
-            inputs.add_tiles(chunk.rows.len(), group);
-            inputs.rows.extend((chunk.position..).zip(chunk.rows.clone()).map(
-                |(position, row)| Row {
-                    slot: chunk.slot as i32,
-                    token: plan.tokens[row].map_or(-1, |token| token as i32),
-                    position: position as u32,
-                    table: chunk.blocks.start as u32,
-                    live: 0,
-                },
-            ));
+    /// `partials` is how many segments of rows can have a result.
+    pub fn new(job: &Job, partials: usize, model: &ModelConfig) -> Self {
+        let Job { plan, drafts, .. } = *job;
+        let steps = if drafts.is_empty() { plan.steps } else { 1 };
+        let (mut rows, mut runs, mut adapters) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, chunk) in plan.chunks.iter().enumerate() {
+            let adapter = chunk.adapter.as_ref().map_or(NONE, |own| {
+                let place = adapters.iter().position(|other| other == own);
+                place.unwrap_or_else(|| {
+                    adapters.push(own.clone());
+                    adapters.len() - 1
+                }) as u32
+            });
+            let drafted = drafts.get(index).into_iter().flatten().copied().map(Some);
+            let tokens = plan.tokens[chunk.rows.clone()].iter().copied().chain(drafted);
+            let first = rows.len();
+            rows.extend(tokens.zip(0..).map(|(token, earlier)| Row {
+                slot: chunk.slot as i32,
+                token: token.map_or(-1, |token| token as i32),
+                position: chunk.position as u32 + earlier,
+                table: chunk.blocks.start as u32,
+                state: chunk.state.start as u32,
+                earlier,
+                adapter,
+                ..Row::default()
+            }));
+            let table = &plan.blocks[chunk.blocks.clone()];
+            runs.push(Run { rows: first..rows.len(), position: chunk.position, table });
         }
-        for pick in &plan.picks {
-            let selection = selections[pick.slot].as_ref().expect("the slot was initialized");
-            let top_logprobs = selection.top_logprobs;
-            let output = Output {
-                row: pick.row as u32,
-                kind: Output::PICK,
-                top_logprobs,
-                ..Output::default()
-            };
-            inputs.add_output(
-                output,
-                record_words(top_logprobs, selection.return_mask, model.vocab_size),
-                plan.steps,
-            );
-        }
-        for &rollick_core::Score { row, target, top_logprobs } in &plan.scores {
-            let output = Output {
-                row: row as u32,
-                kind: Output::SCORE,
-                target,
-                top_logprobs,
-                ..Output::default()
-            };
-            inputs.add_output(output, record_words(top_logprobs, false, model.vocab_size), 1);
-        }
-        while inputs.rows.len() < rows {
-            inputs.add_tiles(1, group);
-            inputs.rows.push(Row { slot: -1, ..Row::default() });
-            inputs.outputs.push(Output::default());
-        }
+
+        let span = |first: usize, count: usize| Span { first: first as u32, count: count as u32 };
+        let padding = rows.len()..job.rows;
+        let chunks = runs.iter().map(|run| span(run.rows.start, run.rows.len()));
+        // Only DeltaNet reads these, and a model with it has no drafts: a graph's rows are its chunks.
+        let chunks = chunks.chain(padding.clone().map(|row| span(row, 1))).collect();
+        rows.resize(job.rows, Row { slot: -1, ..Row::default() });
+        let tasks = Tasks::new(&runs, &mut rows, steps, partials, model);
+        let outputs = Vec::new();
+        let mut inputs = Self { rows, chunks, tasks, outputs, record_words: 0, adapters, steps };
+        inputs.add_outputs(job, &runs, model.vocab_size);
+        inputs.outputs.extend(padding.map(|_| Output::default()));
         inputs
     }
 
-    pub fn extent(&self) -> Extent {
-        Extent { rows: self.rows.len(), tiles: self.tiles.len(), outputs: self.outputs.len() }
-    }
-
-    /// Covers the queries of the next `rows` rows, which are of one sequence.
-    fn add_tiles(&mut self, rows: usize, group: usize) {
-        let (start, end) = (self.rows.len() * group, (self.rows.len() + rows) * group);
-        self.tiles.extend((start..end).step_by(QUERIES_PER_TILE).map(|first| QueryTile {
-            first: first as u32,
-            count: (end - first).min(QUERIES_PER_TILE) as u32,
-        }));
-    }
-
-    fn add_output(&mut self, output: Output, words: usize, steps: usize) {
-        self.outputs.push(Output {
-            record: self.record_words as u32,
-            record_words: words as u32,
-            ..output
-        });
-        self.record_words += words * steps;
-    }
-}
-
-/// Reads what `steps` steps wrote for these outputs.
-pub(crate) fn read_records(outputs: &[Output], steps: usize, bytes: &[u8]) -> StepOutput {
-    let mut results = StepOutput::default();
-    for output in outputs.iter().filter(|output| output.record_words > 0) {
-        let records = bytes[4 * output.record as usize..].chunks(4 * output.record_words as usize);
-        let mut tokens = records.map_while(|record| read_record(record, output.top_logprobs));
-        match output.kind {
-            Output::PICK => results.picks.push(tokens.take(steps).collect()),
-            _ => results.scores.push(tokens.next().expect("a scored row is live")),
+    fn add_outputs(&mut self, job: &Job, runs: &[Run], vocab_size: usize) {
+        let mut add = |output: Output, has_mask| {
+            let words = record_words(output.top_logprobs, has_mask, vocab_size);
+            let (record, record_words) = (self.record_words as u32, words as u32);
+            self.outputs.push(Output { record, record_words, ..output });
+            self.record_words += words * self.steps;
+        };
+        for (index, pick) in job.plan.picks.iter().enumerate() {
+            let selection = job.selections[pick.slot].as_ref().expect("the slot was initialized");
+            let rows = if job.drafts.is_empty() {
+                pick.row..pick.row + 1
+            } else {
+                runs[index].rows.clone()
+            };
+            let (top_logprobs, chain) = (selection.top_logprobs, rows.len() as u32);
+            let output = Output { kind: Output::PICK, top_logprobs, chain, ..Output::default() };
+            for (row, depth) in rows.zip(0..) {
+                add(Output { row: row as u32, depth, ..output }, selection.return_mask);
+            }
+        }
+        for &Score { row, target, top_logprobs } in &job.plan.scores {
+            let (row, kind) = (row as u32, Output::SCORE);
+            add(Output { row, kind, target, top_logprobs, ..Output::default() }, false);
         }
     }
-    results
-}
 
-fn read_record(bytes: &[u8], top_logprobs: u32) -> Option<Result<Token, NonFinite>> {
-    let (head, lists) = bytes.split_at(size_of::<Record>());
-    let Record { status, id, logprob, rank, listed } = bytemuck::pod_read_unaligned(head);
-    match status {
-        Record::DONE => {}
-        Record::NOT_FINITE => return Some(Err(NonFinite)),
-        _ => return None,
+    pub fn extent(&self) -> Extent {
+        Extent {
+            rows: self.rows.len(),
+            chunks: self.chunks.len(),
+            outputs: self.outputs.len(),
+            decode_rows: self.tasks.decode_rows,
+            decode_tasks: self.tasks.decode.len() - 1,
+            prefill_tasks: self.tasks.prefill.len() - 1,
+            has_adapters: !self.adapters.is_empty(),
+        }
     }
-    let (top, bits) = lists.as_chunks().0.split_at(2 * top_logprobs as usize);
-    let entry = |&[id, logprob]: &[[u8; 4]; 2]| Logprob {
-        id: u32::from_le_bytes(id),
-        logprob: f32::from_le_bytes(logprob),
-    };
-    let top = top.as_chunks().0[..listed as usize].iter().map(entry).collect();
-    let mut mask = Vec::new();
-    for (first, word) in (0..).step_by(32).zip(bits.iter().copied().map(u32::from_le_bytes)) {
-        mask.extend(
-            (0..32 - word.leading_zeros())
-                .filter(|bit| word >> bit & 1 == 1)
-                .map(|bit| first + bit),
-        );
+
+    /// Where the device records the experts of each row of each of the plan's steps. A draft counts as
+    /// a later step of its sample.
+    pub fn routed_rows(&self, job: &Job) -> Vec<usize> {
+        let row = |step: usize, row: usize| match job.drafts.get(row) {
+            Some(drafts) => self.chunks[row].first as usize + step.min(drafts.len()),
+            None => step * job.rows + row,
+        };
+        let rows = job.plan.tokens.len();
+        (0..job.plan.steps * rows).map(|index| row(index / rows, index % rows)).collect()
     }
-    Some(Ok(Token { id, logprob, rank, top, mask }))
+
+    pub fn upload(&self, gpu: &mut dyn Gpu, to: &PlanBuffers) -> Result<(), CudaError> {
+        use bytemuck::cast_slice as bytes;
+        let output_rows: Vec<_> = self.outputs.iter().map(|output| output.row).collect();
+        let uploads = [
+            (to.rows, bytes(&self.rows)),
+            (to.chunks, bytes(&self.chunks)),
+            (to.outputs, bytes(&self.outputs)),
+            (to.output_rows, bytes(&output_rows)),
+            (to.decode_tasks, bytes(&self.tasks.decode)),
+            (to.prefill_tasks, bytes(&self.tasks.prefill)),
+            (to.members, bytes(&self.tasks.members)),
+        ];
+        uploads.into_iter().try_for_each(|(to, bytes)| gpu.upload(to, bytes))
+    }
 }

@@ -3,10 +3,11 @@
 use std::sync::{Mutex, MutexGuard};
 
 use rollick_core::{BLOCK_SIZE, BlockId, ExecutorError, KvLayout, KvStore};
-use rollick_model::{DType, ModelConfig};
+use rollick_model::ModelConfig;
 
-use crate::buffers::KvCache;
 use crate::gpu::{Copier, Span};
+use crate::kv_cache::KvCache;
+use crate::layout::fragment_index;
 
 /// 16 by 16 values in bf16.
 const FRAGMENT_BYTES: usize = 512;
@@ -21,7 +22,7 @@ impl Store {
     pub fn new(model: &ModelConfig, cache: KvCache, copier: Box<dyn Copier>) -> Self {
         let layout = KvLayout {
             format: "bf16 fragments",
-            layers: model.num_layers(),
+            layers: cache.layers,
             heads: model.num_kv_heads,
             head_dim: model.head_dim,
             tile_bytes: cache.block_bytes / model.num_kv_heads,
@@ -79,10 +80,6 @@ impl KvStore for Store {
         bytes: &[u8],
     ) -> Result<(), ExecutorError> {
         let size = self.layout.tile_bytes;
-        // Such a value would outlast the request, and spoil the next one to use its block.
-        if !bytes.chunks_exact(size).all(|tile| DType::Bf16.all_finite(&tile[size / 2..])) {
-            return Err("the KV has values that are not finite".into());
-        }
         let mut fill = |staged: &mut [u8]| {
             for ((_, start), tile) in self.tiles(blocks.len()).zip(bytes.chunks_exact(size)) {
                 staged[start..][..size].copy_from_slice(tile);
@@ -93,7 +90,7 @@ impl KvStore for Store {
     }
 }
 
-/// Zeros a tile's tokens from `first` on. See `rope_and_store`.
+/// Zeros a tile's tokens from `first` on. See `place_head`.
 fn clear_from(first: usize, tile: &mut [u8]) {
     let (keys, values) = tile.split_at_mut(tile.len() / 2);
     for token in first..BLOCK_SIZE {
@@ -105,8 +102,4 @@ fn clear_from(first: usize, tile: &mut [u8]) {
             }
         }
     }
-}
-
-fn fragment_index(output: usize, input: usize) -> usize {
-    (output % 8 * 4 + input % 8 / 2) * 8 + output / 8 * 4 + input / 8 * 2 + input % 2
 }

@@ -1,10 +1,10 @@
-//! Weights in bf16 fragments, and the choice of a tile for their product.
+//! Weights in bf16 fragments.
 
 use half::bf16;
 use rollick_model::{DType, Linear, Output, Tensor};
 
 use crate::CudaError;
-use crate::gpu::{DevicePtr, Launch};
+use crate::gpu::DevicePtr;
 use crate::layout::padded;
 use crate::weights::{PIECE_BYTES, Storage};
 
@@ -74,21 +74,6 @@ impl Matrix {
         }
         Ok(())
     }
-
-    /// The largest tile that the rows can use and that still gives most multiprocessors a block.
-    pub fn launch(&self, rows: usize, multiprocessors: usize) -> Launch {
-        let grid = |tile: &Tile| [rows.div_ceil(tile.rows), self.outputs / tile.outputs];
-        let busy = |tile: &Tile| 8 * grid(tile).iter().product::<usize>() >= 7 * multiprocessors;
-        let [thin, narrow, medium, wide] = &TILES;
-        let tile = match rows {
-            ..=16 => thin,
-            65.. if busy(wide) => wide,
-            _ if busy(medium) => medium,
-            _ => narrow,
-        };
-        let shared_bytes = tile.stages * (tile.rows + tile.outputs) * tile.inputs * 2;
-        Launch::new(tile.kernel, grid(tile), tile.threads, shared_bytes)
-    }
 }
 
 /// Spreads one output's weights, two at a time, over a run of fragments. See `fragment_index`.
@@ -104,23 +89,3 @@ fn pack_row(row: &Tensor, output: usize, fragments: &mut [[u16; 2]]) {
         (0..row.columns).for_each(|input| put(input, bf16::from_f32(row.get(input)).to_bits()));
     }
 }
-
-/// What one block of a product holds at a time.
-struct Tile {
-    kernel: &'static str,
-    threads: usize,
-    rows: usize,
-    outputs: usize,
-    inputs: usize,
-    stages: usize,
-}
-
-const TILES: [Tile; 4] = [
-    Tile { kernel: "matmul_16x32", threads: 64, rows: 16, outputs: 32, inputs: 128, stages: 6 },
-    Tile { kernel: "matmul_64x32", threads: 128, rows: 64, outputs: 32, inputs: 64, stages: 7 },
-    Tile { kernel: "matmul_64x64", threads: 128, rows: 64, outputs: 64, inputs: 64, stages: 5 },
-    Tile { kernel: "matmul_128x128", threads: 256, rows: 128, outputs: 128, inputs: 64, stages: 3 },
-];
-
-#[cfg(test)]
-mod tests;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rollick_core::Selection;
 
 use crate::CudaError;
-use crate::buffers::Allocator;
+use crate::allocator::Allocator;
 use crate::gpu::{DevicePtr, Gpu, Launch};
 use crate::layout::{Entry, InitParams, Slot, SlotInit, padded};
 

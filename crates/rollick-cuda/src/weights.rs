@@ -5,7 +5,7 @@ use std::cell::Cell;
 use rollick_model::{Decoder, Linear, Vector};
 
 use crate::CudaError;
-use crate::buffers::Allocator;
+use crate::allocator::Allocator;
 use crate::gpu::{DevicePtr, Gpu};
 use crate::layout::padded;
 use crate::matrix::Matrix;

@@ -131,6 +131,12 @@ impl<L, V> Decoder<L, V> {
         &self[self.layers.head]
     }
 
+    /// The norm through which each op after `embed` reads the residual stream, in their order.
+    pub fn input_norms(&self) -> impl Iterator<Item = Option<VectorId>> {
+        let blocks = self.layers.blocks.iter().map(|(_, norms)| norms.input);
+        blocks.chain([Some(self.layers.final_norm)])
+    }
+
     /// The linear maps that a step multiplies by, if it uses every expert.
     pub fn products(&self) -> impl Iterator<Item = &L> {
         let Layers { embedding, head, .. } = *self.layers;

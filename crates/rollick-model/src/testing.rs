@@ -9,7 +9,12 @@ use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 
 use crate::names::Sources;
-use crate::{DType, ModelConfig};
+use crate::{DType, Decoder, Linear, ModelConfig, Vector};
+
+/// A model's weights as shapes alone, for one that is too large to make.
+pub fn shapes(config: &ModelConfig) -> Decoder<Linear<'static>, Vector<'static>> {
+    Sources::new(config, !config.tied).fill(|_| None)
+}
 
 /// Overrides for a mixture of experts, with a shared one and a dense layer.
 pub fn mixture() -> Value {

@@ -12,6 +12,7 @@ use rollick_model::{Model, ModelConfig, ModelExecutor};
 use crate::{Device, EngineConfig, LoadError, Speculation};
 
 pub(crate) const MAX_LORA_RANK: usize = 1024;
+const DEFAULT_LORA_RANK: usize = 128;
 pub(crate) const MAX_LORAS: usize = 4096;
 
 /// A device that is ready for a model.
@@ -98,8 +99,15 @@ impl Backend {
         if self.is_gpu() && config.precision.is_some() {
             return refuse("--precision is for the CPU, and a GPU has only bf16; leave it out, or use --device cpu".into());
         }
-        if self.is_gpu() && !matches!(config.speculation, Speculation::Auto | Speculation::Off) {
-            return refuse("a GPU does not draft, so --speculation must be auto or off".into());
+        if self.is_gpu() && config.speculation == Speculation::AlwaysWrong {
+            return refuse("--speculation always-wrong is for the CPU's tests".into());
+        }
+        let drafts = self.is_gpu() && min_draft_match(config.speculation).is_some();
+        if drafts && config.decode_steps.is_some_and(|steps| steps.get() == 1) {
+            return refuse(
+                "on a GPU, --speculation drafts up to one token less than --decode-steps, which must then be at least 2"
+                    .into(),
+            );
         }
         let gpu_flags = [
             ("gpu-memory-utilization", config.gpu_memory_utilization.is_some()),
@@ -119,23 +127,30 @@ impl Backend {
             max_rows: rows.unwrap_or(if self.is_gpu() { 4096 } else { 512 }),
             threads: threads(config)?,
             kv_blocks: kv_tokens.map(|tokens| tokens / BLOCK_SIZE),
-            decode_steps: setting("decode-steps", config.decode_steps, 1..=64)?.unwrap_or(4),
+            decode_steps: setting("decode-steps", config.decode_steps, 1..=64)?
+                .unwrap_or(if drafts { 8 } else { 4 }),
         })
     }
 
     pub(crate) fn adapters(&self, config: &EngineConfig) -> Result<Option<Adapters>, LoadError> {
         let rank = setting("max-lora-rank", config.max_lora_rank, 1..=MAX_LORA_RANK)?;
         let count = setting("max-loras", config.max_loras, 1..=MAX_LORAS)?;
-        let refuse = |problem: &str| Err(LoadError::Config(problem.into()));
-        match self {
-            _ if !config.enable_lora && rank.or(count).is_some() => {
-                refuse("--max-lora-rank and --max-loras need --enable-lora")
+        match config.enable_lora {
+            false if rank.or(count).is_some() => {
+                Err(LoadError::Config("--max-lora-rank and --max-loras need --enable-lora".into()))
             }
-            _ if !config.enable_lora => Ok(None),
-            Self::Cuda(_) => refuse("LoRA adapters are not supported on a GPU; use --device cpu"),
-            Self::Cpu(_) => {
-                let (rank, count) = (rank.unwrap_or(128), count.unwrap_or(16));
-                Ok(Some(Adapters::new(rank, count, rollick_cpu::pack_adapter)))
+            false => Ok(None),
+            true => {
+                let pack = if self.is_gpu() {
+                    rollick_cuda::pack_adapter
+                } else {
+                    rollick_cpu::pack_adapter
+                };
+                Ok(Some(Adapters::new(
+                    rank.unwrap_or(DEFAULT_LORA_RANK),
+                    count.unwrap_or(16),
+                    pack,
+                )))
             }
         }
     }
@@ -149,9 +164,9 @@ impl Backend {
         let &Sizes { max_model_len, max_num_seqs, max_rows, threads, kv_blocks, decode_steps } =
             sizes;
         let (model, decoder) = (&schema.config, schema.decoder(weights));
+        let record_routes = config.enable_return_routed_experts;
         Ok(match self {
             Self::Cpu(isa) => {
-                let record_routes = config.enable_return_routed_experts;
                 let cpu = CpuConfig {
                     isa,
                     precision: config.precision.unwrap_or_default(),
@@ -176,10 +191,25 @@ impl Backend {
                     graphs: !config.no_graphs,
                     threads: threads
                         .unwrap_or(std::thread::available_parallelism().map_or(1, usize::from)),
+                    record_routes,
+                    max_lora_rank: config
+                        .enable_lora
+                        .then(|| config.max_lora_rank.map_or(DEFAULT_LORA_RANK, usize::from)),
+                    min_draft_match: min_draft_match(config.speculation),
                 };
                 cuda.executor(model, &decoder, &config)?
             }
         })
+    }
+}
+
+/// How many tokens must match for a GPU to draft. Drafting keeps it from queuing a second launch, so
+/// it drafts only when asked to.
+fn min_draft_match(speculation: Speculation) -> Option<usize> {
+    match speculation {
+        Speculation::Lookup => Some(3),
+        Speculation::Always => Some(1),
+        _ => None,
     }
 }
 

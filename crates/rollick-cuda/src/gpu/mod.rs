@@ -73,7 +73,7 @@ pub(crate) struct Call {
 pub(crate) const MAX_SHARED_BYTES: u32 = 99 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Graph(usize);
+pub(crate) struct Graph(pub usize);
 
 /// Bytes moved by the work that has run since the GPU was opened.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -3,24 +3,18 @@
 use std::sync::Arc;
 
 use rollick::{
-    Adapter, Engine, EngineConfig, LoraFiles, NamedTensor, PauseMode, Request, SamplingParams,
-    SleepLevel,
+    Adapter, Device, Engine, EngineConfig, LoraFiles, NamedTensor, PauseMode, Request,
+    SamplingParams, SleepLevel,
 };
 use rollick_model::DType;
 use serde_json::json;
 
 use crate::control::{in_mid_request, long};
 use crate::replay::models;
-use crate::support::{Folder, config, model, on_cuda, probe, size, skip, tokens, up_to};
+use crate::support::{Folder, config, model, on_cuda, probe, size, tokens, up_to};
 
 fn settings() -> EngineConfig {
     EngineConfig { enable_lora: true, max_lora_rank: size(8), max_loras: size(2), ..config() }
-}
-
-/// `None` on a GPU, where the test is skipped.
-fn engine_of(folder: &Folder) -> Option<Engine> {
-    on_cuda().then(|| skip("a GPU takes no adapters"));
-    (!on_cuda()).then(|| folder.load(&settings()))
 }
 
 fn with(adapter: &Adapter, request: Request) -> Request {
@@ -41,7 +35,7 @@ fn scores(engine: &Engine, adapter: Option<Adapter>) -> Vec<f32> {
 fn an_adapter_computes_what_merging_it_in_f32_does() {
     for folder in models() {
         let folder = folder.sibling(DType::F32, 7);
-        let Some(engine) = engine_of(&folder) else { return };
+        let engine = folder.load(&settings());
         let (lora, mut merged) = (folder.lora(0, 7, |_| true), folder.sibling(DType::F32, 7));
         for [a, b] in lora.tensors.as_chunks().0 {
             let name = a.name.replace("base_model.model.", "").replace(".lora_A", "");
@@ -59,9 +53,10 @@ fn an_adapter_computes_what_merging_it_in_f32_does() {
         };
         let (adapted, base) =
             (gap(scores(&engine, engine.load_adapter("a", lora).ok())), gap(scores(&engine, None)));
-        // In `fast`, each side has an error of the size of that precision's own.
-        let rounding =
-            gap(scores(&merged.load(&EngineConfig { precision: None, ..config() }), None));
+        // In `fast` and on a GPU, each side has an error of the size of that arithmetic's own.
+        let device = if on_cuda() { Device::Cpu } else { config().device };
+        let exact = EngineConfig { device, precision: None, ..config() };
+        let rounding = gap(scores(&merged.load(&exact), None));
         assert!(
             adapted < 1e-4 + 3.0 * rounding && base > 0.5,
             "{}: {adapted}, {base}",
@@ -73,7 +68,7 @@ fn an_adapter_computes_what_merging_it_in_f32_does() {
 #[test]
 fn a_request_keeps_its_adapter_and_shares_kv_only_with_equal_ones() {
     let folder = Folder::random(DType::Bf16, model(json!({})));
-    let Some(engine) = engine_of(&folder) else { return };
+    let engine = folder.load(&settings());
     let load = |name, seed| engine.load_adapter(name, folder.lora(seed, 4, |_| true)).unwrap();
     let (pending, new) =
         in_mid_request(&engine, with(&load("policy", 0), long()), || load("policy", 1));
@@ -92,7 +87,7 @@ fn a_request_keeps_its_adapter_and_shares_kv_only_with_equal_ones() {
 fn an_adapter_outlasts_a_deep_sleep_and_an_update_of_the_base() {
     let old = Folder::random(DType::Bf16, model(json!({})));
     let new = old.sibling(DType::Bf16, 1);
-    let Some((engine, fresh)) = engine_of(&old).zip(engine_of(&new)) else { return };
+    let [engine, fresh] = [&old, &new].map(|folder| folder.load(&settings()));
     let [ours, theirs] =
         [&engine, &fresh].map(|engine| engine.load_adapter("a", old.lora(0, 4, |_| true)).unwrap());
     tokens(&engine, with(&ours, probe()));
@@ -106,11 +101,11 @@ fn an_adapter_outlasts_a_deep_sleep_and_an_update_of_the_base() {
 #[test]
 fn a_bad_adapter_is_refused_by_name_and_leaves_the_old_one() {
     let folder = Folder::random(DType::Bf16, json!({}));
-    let Some(engine) = engine_of(&folder) else { return };
+    let engine = folder.load(&settings());
     let good = || folder.lora(0, 4, |name| name.ends_with("q_proj"));
     let old = engine.load_adapter("a", good()).unwrap();
-    // Rollout files store it.
-    assert_eq!(old.digest(), "db6bf522ec00c6d48b200a3bab7fcc52");
+    // Rollout files store it. A GPU's model has other sizes.
+    assert!(on_cuda() || old.digest() == "db6bf522ec00c6d48b200a3bab7fcc52", "{old:?}");
     type Edit<'a> = &'a dyn Fn(&mut LoraFiles);
     let rename = |lora: &mut LoraFiles, from, to| {
         lora.tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace(from, to));
@@ -159,14 +154,4 @@ fn a_bad_adapter_is_refused_by_name_and_leaves_the_old_one() {
     engine.load_adapter("b", good()).unwrap();
     let refusal = folder.engine().load_adapter("a", good()).unwrap_err();
     assert!(refusal.to_string().contains("--enable-lora"));
-}
-
-#[test]
-fn a_gpu_refuses_adapters_by_name() {
-    if !on_cuda() {
-        return skip("the device is not a GPU");
-    }
-    let folder = Folder::random(DType::Bf16, json!({}));
-    let refusal = rollick::load(folder.0.path().to_str().unwrap(), &settings()).err().unwrap();
-    assert!(refusal.to_string().contains("adapters are not supported on a GPU"));
 }

@@ -9,6 +9,7 @@ mod control;
 mod graphs;
 mod handoff;
 mod lifecycle;
+mod long;
 mod ops;
 mod panic;
 mod plain;

@@ -62,13 +62,19 @@ fn the_gated_mlp_with_biases() {
 }
 
 #[test]
+fn products_that_are_long_enough_to_be_sliced() {
+    check(json!({"hidden_size": 520, "intermediate_size": 600}), &[]);
+}
+
+#[test]
 fn values_are_stored_and_averaged_causally() {
     check(json!({"attention_bias": true}), &["q_proj", "down_proj"]);
 }
 
 #[test]
 fn rotated_attention_for_each_head_size_and_grouping() {
-    for (heads, kv_heads, head_dim) in [(2, 2, 16), (6, 2, 40), (17, 1, 6)] {
+    for (heads, kv_heads, head_dim) in [(2, 2, 16), (6, 2, 40), (17, 1, 6), (3, 1, 96), (2, 1, 256)]
+    {
         let sizes = json!({"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim});
         check(sizes, &["down_proj"]);
     }
@@ -76,7 +82,7 @@ fn rotated_attention_for_each_head_size_and_grouping() {
 
 #[test]
 fn head_norms() {
-    for head_dim in [16, 40] {
+    for head_dim in [16, 40, 96] {
         check(json!({"model_type": "qwen3", "head_dim": head_dim}), &["down_proj"]);
     }
 }

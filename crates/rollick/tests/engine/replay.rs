@@ -11,10 +11,8 @@ use serde_json::json;
 
 use crate::support::{Folder, cache_for, config, on_cuda, sample, settled, size, skip, up_to};
 
-/// A mixture and a hybrid too, where the device runs them.
 pub fn models() -> impl Iterator<Item = Folder> {
-    let others =
-        [(DType::Bf16, mixture()), (DType::F32, hybrid())].into_iter().filter(|_| !on_cuda());
+    let others = [(DType::Bf16, mixture()), (DType::F32, hybrid())].into_iter();
     dense_models().into_iter().chain(others.map(|(dtype, config)| Folder::random(dtype, config)))
 }
 
@@ -96,9 +94,6 @@ fn no_batch_cache_state_or_engine_setting_changes_a_bit() {
 
 #[test]
 fn no_adapter_in_the_batch_changes_a_bit_of_another_sample() {
-    if on_cuda() {
-        return skip("a GPU takes no adapters");
-    }
     samples_are_the_same_in_any_company(true);
 }
 
@@ -144,7 +139,7 @@ fn samples_are_the_same_in_any_company(enable_lora: bool) {
                 max_num_batched_tokens: size([1, 7, 16, 33, 300][rng.usize(..5)]),
                 kv_cache_tokens: cache_for(&quiet, if tight { rng.usize(128..260) } else { 4096 }),
                 speculation: if on_cuda() {
-                    Off
+                    [Off, Off, Always, Always, Lookup, Lookup, Off, Off][round]
                 } else {
                     [Always, Off, AlwaysWrong, Auto, Lookup][round % 5]
                 },
@@ -245,7 +240,7 @@ fn the_numerics_id_names_these_bits() {
     match &*numerics {
         "cpu-1" => assert_eq!(digest, "5c2f0c9b3727eb73"),
         "cpu-fast-1" => assert_eq!(digest, "4e18e27c0436dc34"),
-        "cuda-1-emulator" => assert_eq!(digest, "2e00d920d64e4e45"),
+        "cuda-2-emulator" => assert_eq!(digest, "2e00d920d64e4e45"),
         _ if matches!(config().device, Device::Cuda(_)) => {
             skip(&format!("{numerics} has no digest on record; it is {digest}"))
         }

@@ -7,10 +7,10 @@ use rollick_model::testing::{TinyModel, hybrid};
 use serde_json::json;
 
 use crate::replay::{bits, models, random_request};
-use crate::support::{Folder, config, on_cuda, sample, settled, skip, tokens, up_to};
+use crate::support::{Folder, config, on_cuda, sample, settled, size, skip, tokens, up_to};
 
 fn skipped() -> bool {
-    on_cuda().then(|| skip("a GPU does not speculate")).is_some()
+    on_cuda().then(|| skip("a GPU has no low-bit copy")).is_some()
 }
 
 fn engine(folder: &Folder, speculation: Speculation) -> Engine {
@@ -59,10 +59,45 @@ fn right_and_wrong_drafts_change_no_bit_of_a_sample_or_of_the_next_turn() {
 }
 
 #[test]
-fn a_stop_string_or_id_inside_a_kept_draft_ends_the_sample_there() {
-    if skipped() {
-        return;
+fn lookup_follows_an_earlier_sample_until_they_part_and_changes_no_bit() {
+    for (seed, folder) in (0..).zip(models()) {
+        let modes =
+            [Speculation::Off, if on_cuda() { Speculation::Lookup } else { Speculation::Always }];
+        let [off, on] = modes.map(|mode| {
+            let (engine, rng) = (engine(&folder, mode), &mut Rng::with_seed(seed));
+            let turns = (0..5).map(|_| {
+                let Request { token_ids, params, .. } = random_request(rng);
+                let first = sample(&engine, &token_ids, params.clone());
+                // The same seed gives the same tokens, up to a stop id or the first that a bias moves.
+                let stop_token_ids = vec![first[0].tokens[first[0].tokens.len() * 2 / 3].id];
+                let stopped = SamplingParams { stop_token_ids, min_tokens: 0, ..params.clone() };
+                let parted = SamplingParams { logit_bias: [(3, 3.0)].into(), ..params.clone() };
+                let again =
+                    [params.clone(), stopped, parted].map(|p| sample(&engine, &token_ids, p));
+                // It reads what the drafts left in the prefix cache.
+                let history = [token_ids, again[2][0].token_ids(), vec![5]].concat();
+                (first, again, sample(&engine, &history, params))
+            });
+            (bits(&turns.collect::<Vec<_>>()), settled(&engine))
+        });
+        assert!(on.0 == off.0, "model {seed}");
+        let (off, on) = (off.1, on.1);
+        assert_eq!((on.generated_tokens, on.kv_blocks_held), (off.generated_tokens, 0));
+        if folder.1.config["model_type"] == hybrid()["model_type"] {
+            assert_eq!(on.drafted_tokens, 0);
+        } else {
+            assert!(
+                50 < accepted(&on) && accepted(&on) < on.drafted_tokens,
+                "model {seed}: {on:?}"
+            );
+            // Drafts ride in graphs too.
+            assert!(on.eager_steps <= off.eager_steps || !on_cuda(), "{on:?}, {off:?}");
+        }
     }
+}
+
+#[test]
+fn a_stop_string_or_id_inside_a_kept_draft_ends_the_sample_there() {
     let dir = tempfile::tempdir().unwrap();
     let model = TinyModel::with_tokenizer(dir.path(), 3, json!({}));
     let folder = Folder(dir, model);
@@ -70,6 +105,8 @@ fn a_stop_string_or_id_inside_a_kept_draft_ends_the_sample_there() {
     let mut stopped = 0;
     for seed in 0..20 {
         let Request { token_ids, params, .. } = long(seed);
+        // So that lookup has a sample to follow.
+        sample(&on, &token_ids, params.clone());
         let stop = ["a", "e", "i", "o", "u"].map(String::from).into();
         let params = SamplingParams { stop, stop_token_ids: vec![9, 10], ..params };
         let expected = sample(&off, &token_ids, params.clone());
@@ -97,14 +134,17 @@ fn the_copy_follows_an_update() {
 }
 
 #[test]
-fn a_gpu_refuses_the_cpus_settings_by_name() {
+fn a_gpu_refuses_settings_that_it_cannot_follow_by_name() {
     if !on_cuda() {
         return skip("the device is not a GPU");
     }
     let folder = Folder::random(DType::Bf16, json!({}));
     for (name, config) in [
         ("precision", EngineConfig { precision: Some(Precision::Fast), ..config() }),
-        ("speculation", EngineConfig { speculation: Speculation::Lookup, ..config() }),
+        (
+            "--decode-steps",
+            EngineConfig { speculation: Speculation::Lookup, decode_steps: size(1), ..config() },
+        ),
     ] {
         let error = rollick::load(folder.0.path().to_str().unwrap(), &config).err().unwrap();
         assert!(error.to_string().contains(name), "{error}");

@@ -2,18 +2,10 @@
 
 use rollick::{Engine, EngineConfig, EngineError, Request, SamplingParams};
 use rollick_model::DType;
-use rollick_model::testing::{hybrid, mixture};
+use rollick_model::testing::hybrid;
 use serde_json::json;
 
-use crate::support::{Folder, config, on_cuda, probe, sample, settled, size, skip, up_to};
-
-fn tiny_hybrid() -> Option<Folder> {
-    if on_cuda() {
-        skip("a GPU refuses hybrids");
-        return None;
-    }
-    Some(Folder::random(DType::Bf16, hybrid()))
-}
+use crate::support::{Folder, config, on_cuda, probe, sample, settled, size, up_to};
 
 fn refusal(folder: &Folder, config: &EngineConfig) -> String {
     rollick::load(folder.0.path().to_str().unwrap(), config).err().unwrap().to_string()
@@ -25,7 +17,7 @@ fn computed(engine: &Engine) -> usize {
 
 #[test]
 fn a_group_shares_one_prefill_and_the_next_turn_goes_on_from_a_sample() {
-    let Some(folder) = tiny_hybrid() else { return };
+    let folder = Folder::random(DType::Bf16, hybrid());
     let (engine, prompt) = (folder.engine(), probe().token_ids);
     let group = sample(&engine, &prompt, SamplingParams { n: 8, ..probe().params });
     assert_eq!(computed(&engine), 39 + 8 * 5);
@@ -40,7 +32,7 @@ fn a_group_shares_one_prefill_and_the_next_turn_goes_on_from_a_sample() {
 
 #[test]
 fn routed_experts_start_where_the_request_says() {
-    let Some(folder) = tiny_hybrid() else { return };
+    let folder = Folder::random(DType::Bf16, hybrid());
     let engine = folder.engine();
     let routed = |start, params: SamplingParams| {
         let params = SamplingParams { routed_experts_prompt_start: start, ..params };
@@ -58,9 +50,6 @@ fn routed_experts_start_where_the_request_says() {
 
 #[test]
 fn a_router_that_is_not_finite_fails_the_request() {
-    if on_cuda() {
-        return skip("a GPU refuses mixtures");
-    }
     let folder = Folder::edited(DType::F32, hybrid(), |model| {
         let router = &mut model.tensors.get_mut("model.layers.1.mlp.gate.weight").unwrap().1;
         *router.last_mut().unwrap() = f32::NAN;
@@ -70,7 +59,7 @@ fn a_router_that_is_not_finite_fails_the_request() {
 
 #[test]
 fn a_cache_must_have_room_beside_the_states() {
-    let Some(folder) = tiny_hybrid() else { return };
+    let folder = Folder::random(DType::Bf16, hybrid());
     let least = 3 * folder.engine().info().state_cache_tokens + 32;
     let with = |tokens| EngineConfig { kv_cache_tokens: size(tokens), ..config() };
     assert!(refusal(&folder, &with(least - 1)).contains(&format!("at least {least}")));
@@ -86,16 +75,19 @@ fn what_a_model_or_a_device_cannot_do_is_refused_by_name() {
     let error = dense.engine().check(Request::new(vec![1, 2], params)).unwrap_err();
     assert!(error.to_string().contains("--enable-return-routed-experts"), "{error}");
 
-    let others = [
-        (mixture(), "qwen2_moe"),
-        (hybrid(), "qwen3_5_moe"),
-        (json!({"model_type": "olmo2"}), "olmo2"),
-    ];
-    for (model, name) in others.into_iter().filter(|_| on_cuda()) {
+    if !on_cuda() {
+        return;
+    }
+    for (mut model, name, size) in [
+        (hybrid(), "linear_key_head_dim", 129),
+        (
+            json!({"model_type": "qwen3_moe", "num_experts": 40, "moe_intermediate_size": 4}),
+            "num_experts_per_tok",
+            33,
+        ),
+    ] {
+        model[name] = json!(size);
         let message = refusal(&Folder::random(DType::Bf16, model), &config());
-        assert!(
-            message.contains(&format!("{name} models are not supported on a GPU")),
-            "{message}"
-        );
+        assert!(message.contains(&format!("{name} {size} is not supported on a GPU")), "{message}");
     }
 }

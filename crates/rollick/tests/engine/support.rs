@@ -58,9 +58,9 @@ impl Folder {
         Self::edited(dtype, config, |_| ())
     }
 
-    /// A GPU takes only two head sizes, so it gets the nearest.
+    /// A GPU takes only four head sizes. Any other becomes the nearer of the two common ones.
     pub fn edited(dtype: DType, mut config: Value, edit: impl FnOnce(&mut TinyModel)) -> Self {
-        if on_cuda() {
+        if on_cuda() && !matches!(config["head_dim"].as_u64(), Some(96 | 256)) {
             config["head_dim"] =
                 json!(if config["head_dim"].as_u64() > Some(32) { 128 } else { 64 });
         }

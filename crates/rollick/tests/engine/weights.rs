@@ -7,7 +7,7 @@ use rollick_model::DType::{self, Bf16, F16, F32};
 use rollick_model::testing::mixture;
 use serde_json::json;
 
-use crate::support::{Folder, config, model, on_cuda, probe, skip, tokens};
+use crate::support::{Folder, config, model, probe, tokens};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 
@@ -75,9 +75,6 @@ fn a_part_of_a_fused_matrix_can_be_updated_alone() {
 
 #[test]
 fn fused_experts_are_the_same_weights_as_separate_ones() {
-    if on_cuda() {
-        return skip("a GPU refuses mixtures");
-    }
     let first = Folder::random(Bf16, mixture());
     let (engine, next) = (first.engine(), first.sibling(Bf16, 1));
     let separate = next.update(&engine, "next");

@@ -58,7 +58,7 @@ impl Emulator {
             properties: Properties {
                 name: "CUDA emulator".into(),
                 architecture: "emulator".into(),
-                multiprocessors: 2,
+                multiprocessors: 8,
             },
             queue: VecDeque::new(),
             queued_bytes: 0,

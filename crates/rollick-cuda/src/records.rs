@@ -1,0 +1,56 @@
+//! What the selector and the router wrote, as the scheduler reads it.
+
+use rollick_core::{Logprob, NonFinite, StepOutput, Token};
+
+use crate::layout::{Output, Record};
+
+pub(crate) fn record_words(top_logprobs: u32, mask: bool, vocab_size: usize) -> usize {
+    Record::WORDS + 2 * top_logprobs as usize + if mask { vocab_size.div_ceil(32) } else { 0 }
+}
+
+/// Reads what `steps` steps wrote for these outputs.
+pub(crate) fn read_records(outputs: &[Output], steps: usize, bytes: &[u8]) -> StepOutput {
+    let mut results = StepOutput::default();
+    for output in outputs.iter().filter(|output| output.record_words > 0 && output.depth == 0) {
+        let records = bytes[4 * output.record as usize..].chunks(4 * output.record_words as usize);
+        let mut tokens = records.map_while(|record| read_record(record, output.top_logprobs));
+        match output.kind {
+            Output::PICK => {
+                results.picks.push(tokens.take(steps * output.chain as usize).collect())
+            }
+            _ => results.scores.push(tokens.next().expect("a scored row is live")),
+        }
+    }
+    results
+}
+
+/// The experts of these rows of the device's, which has `width` for each.
+pub(crate) fn read_routes(rows: &[usize], width: usize, bytes: &[u8]) -> Vec<u16> {
+    let ids = rows.iter().flat_map(|row| &bytes.as_chunks().0[row * width..][..width]);
+    ids.copied().map(u16::from_le_bytes).collect()
+}
+
+fn read_record(bytes: &[u8], top_logprobs: u32) -> Option<Result<Token, NonFinite>> {
+    let (head, lists) = bytes.split_at(size_of::<Record>());
+    let Record { status, id, logprob, rank, listed } = bytemuck::pod_read_unaligned(head);
+    match status {
+        Record::DONE => {}
+        Record::NOT_FINITE => return Some(Err(NonFinite)),
+        _ => return None,
+    }
+    let (top, bits) = lists.as_chunks().0.split_at(2 * top_logprobs as usize);
+    let entry = |&[id, logprob]: &[[u8; 4]; 2]| Logprob {
+        id: u32::from_le_bytes(id),
+        logprob: f32::from_le_bytes(logprob),
+    };
+    let top = top.as_chunks().0[..listed as usize].iter().map(entry).collect();
+    let mut mask = Vec::new();
+    for (first, word) in (0..).step_by(32).zip(bits.iter().copied().map(u32::from_le_bytes)) {
+        mask.extend(
+            (0..32 - word.leading_zeros())
+                .filter(|bit| word >> bit & 1 == 1)
+                .map(|bit| first + bit),
+        );
+    }
+    Some(Ok(Token { id, logprob, rank, top, mask }))
+}

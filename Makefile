@@ -19,6 +19,10 @@ test: lint develop $(VENV)/transformers4 $(VENV)/verl
 	ROLLICK_TEST_SPECULATION=always-wrong cargo test $(CARGO_FLAGS) --test engine -- adapters:: control:: handoff::
 	ROLLICK_TEST_DEVICE=cuda-emulator cargo test $(CARGO_FLAGS) --test engine
 	ROLLICK_TEST_DEVICE=cuda-emulator:reverse cargo test $(CARGO_FLAGS) --test engine
+	for model in mixture hybrid; do for device in cuda-emulator cuda-emulator:reverse; do \
+		ROLLICK_TEST_MODEL=$$model ROLLICK_TEST_DEVICE=$$device \
+		cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights:: || exit; \
+	done; done
 	$(BIN)/pytest
 
 # Makes `import rollick` in the venv find this tree and its debug build. With --all-targets, the
@@ -86,3 +90,8 @@ test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER = aarch64-linux-
 test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER = qemu-aarch64 -L /usr/aarch64-linux-gnu
 test-neon:
 	cargo test --locked --package rollick-cpu --target aarch64-unknown-linux-gnu $(NEON_FLAGS) -- --nocapture
+
+# A step's launches and blocks at real shapes, and the KV bytes that attention fetches.
+.PHONY: gpu-counts
+gpu-counts:
+	cargo test $(CARGO_FLAGS) --lib counts:: -- --nocapture --test-threads=1

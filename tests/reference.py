@@ -53,11 +53,10 @@ def logprobs(model, ids, routes=None):
     return logits.log_softmax(-1).gather(-1, ids[0, 1:, None])[:, 0], seen
 
 
-def roll_out(folder, prompt, new_tokens, precision="exact"):
+def roll_out(folder, prompt, new_tokens, flags=("--device", "cpu", "--precision", "exact")):
     """The prompt and a sample, their logprobs, and their routed experts if the model has any."""
     is_mixture = "num_experts_per_tok" in Path(folder, "config.json").read_text()
-    flags = ["--enable-return-routed-experts"] * is_mixture
-    with serve(folder, "--device", "cpu", "--precision", precision, *flags) as server:
+    with serve(folder, *flags, *["--enable-return-routed-experts"] * is_mixture) as server:
         got = server.score(prompt)
         reply = server.generate(prompt, max_tokens=new_tokens, ignore_eos=True, logprobs=0, seed=0)
     choice, routes = reply["choices"][0], None
@@ -102,17 +101,23 @@ def assert_matches_transformers(folder, prompt, new_tokens=40, loader=AutoModelF
     assert_close(got[:agreed], logprobs(model, ids)[0][:agreed])
 
 
-def assert_fast_is_far_closer_than_bf16(folder, prompt, new_tokens=40, same_experts=False):
-    """Unless both references are forced to the `same_experts`, a flipped one counts as an error."""
-    ids, got, routes = roll_out(folder, prompt, new_tokens, "fast")
-    routes = routes if same_experts else None
+def errors_beside_bf16(folder, ids, got, routes):
+    """Our errors against transformers in f32, and its own in bf16. Both use `routes`, if given."""
     # torch's grouped product refuses awkward sizes in bf16.
     load = functools.partial(AutoModelForCausalLM.from_pretrained, experts_implementation="eager")
-    expected, rounded = (
-        logprobs(load(folder, dtype=dtype), ids, routes)[0]
+    (expected, seen), (rounded, _) = (
+        logprobs(load(folder, dtype=dtype), ids, routes)
         for dtype in (torch.float32, torch.bfloat16)
     )
-    fast, bf16 = ((values - expected).abs() for values in (got, rounded))
-    print(f"fast: mean error {fast.mean():.1e}, worst {fast.max():.1e}")
+    ours, bf16 = ((values - expected).abs() for values in (got, rounded))
+    print(f"Rollick: mean error {ours.mean():.1e}, worst {ours.max():.1e}")
     print(f"bf16: mean error {bf16.mean():.1e}, worst {bf16.max():.1e}")
+    return ours, bf16, seen
+
+
+def assert_fast_is_far_closer_than_bf16(folder, prompt, new_tokens=40, same_experts=False):
+    """Unless both references are forced to the `same_experts`, a flipped one counts as an error."""
+    flags = ("--device", "cpu", "--precision", "fast")
+    ids, got, routes = roll_out(folder, prompt, new_tokens, flags)
+    fast, bf16, _ = errors_beside_bf16(folder, ids, got, routes if same_experts else None)
     assert fast.mean() < bf16.mean() / 5

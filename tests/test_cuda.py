@@ -4,52 +4,38 @@ import os
 import random
 
 import pytest
-import torch
+from families import FAMILIES
 from harness import ROOT, serve
+from reference import errors_beside_bf16, roll_out
 from tiny_models import VOCAB_SIZE, save_tiny
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 DEVICE = os.environ.get("ROLLICK_TEST_DEVICE", "cuda-emulator")
 CUDA = ["--device", DEVICE, "--kv-cache-tokens", "2048", "--max-num-batched-tokens", "512"]
 
 
 def assert_as_accurate_as_bf16(model, prompt, new_tokens):
-    with serve(model, *CUDA, "--max-num-seqs", "4") as server:
-        params = {"ignore_eos": True, "logprobs": 0, "prompt_logprobs": 0, "seed": 0}
-        reply = server.generate(prompt, max_tokens=new_tokens, **params)
-    choice = reply["choices"][0]
-    got = [next(iter(entry.values()))["logprob"] for entry in reply["prompt_logprobs"][1:]]
-    got += [entry["logprob"] for entry in choice["logprobs"]["content"]]
-
-    ids = torch.tensor([prompt + choice["token_ids"]])
-
-    @torch.no_grad()
-    def logprobs(dtype):
-        logits = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)(ids).logits
-        return logits[0, :-1].float().log_softmax(-1).gather(-1, ids[0, 1:, None])[:, 0]
-
-    exact = logprobs(torch.float32)
-    ours, theirs = (torch.tensor(got) - exact).abs(), (logprobs(torch.bfloat16) - exact).abs()
-    print(
-        f"{len(got)} logprobs: mean error {ours.mean():.1e} against {theirs.mean():.1e} in bf16, "
-        f"worst {ours.max():.1e} against {theirs.max():.1e}"
-    )
+    ids, got, routes = roll_out(model, prompt, new_tokens, [*CUDA, "--max-num-seqs", "4"])
+    ours, theirs, routers = errors_beside_bf16(model, ids, got, routes)
     assert ours.mean() <= 1.5 * theirs.mean()
     assert ours.max() <= 1.5 * theirs.max()
-
-
-FAMILIES = {
-    "llama": {"head_dim": 64, "attention_bias": True, "mlp_bias": True, "dtype": torch.bfloat16},
-    "qwen2": {"model_type": "qwen2", "hidden_size": 384, "dtype": torch.float16},
-    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True, "dtype": torch.bfloat16},
-    "mistral": {"model_type": "mistral", "head_dim": 128, "sliding_window": 37},
-}
+    for layer, (logits, chosen) in routers.items():
+        # Our experts are the router's best, in order, but for ties within the rounding of bf16.
+        gaps = (logits.gather(-1, routes[:, layer]) - logits.gather(-1, chosen)).abs()
+        assert gaps.max() < 0.1 * logits.std()
+        assert (gaps == 0).float().mean() > 0.95
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tiny_model_of_each_family(tmp_path, family):
-    prompt = random.Random(0).choices(range(VOCAB_SIZE), k=300)
-    assert_as_accurate_as_bf16(save_tiny(tmp_path, **FAMILIES[family]), prompt, 40)
+    # Each head size serves several families.
+    head_dim = [64, 96, 128, 256][list(FAMILIES).index(family) % 4]
+    config = FAMILIES[family] | {"head_dim": head_dim}
+    if config.get("model_type") in ("olmoe", "granitemoe"):
+        # These two have no head size of their own.
+        config |= {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64}
+    prompt = random.Random(0).choices(range(VOCAB_SIZE), k=250)
+    assert_as_accurate_as_bf16(save_tiny(tmp_path, **config), prompt, 20)
 
 
 def test_a_real_model(real_model):

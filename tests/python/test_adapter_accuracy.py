@@ -6,11 +6,11 @@ import json
 import peft
 import pytest
 import torch
+from families import FAMILIES
 from harness import ROOT
 from lora_models import IDS, SETTINGS, adapted, assert_serves, scores
 from reference import assert_close, logprobs
 from safetensors.torch import load_file, save_file
-from test_accuracy import FAMILIES
 from test_live_model import with_vision_tower
 from tiny_models import HYBRID, MIXTURE, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer

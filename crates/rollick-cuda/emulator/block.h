@@ -31,9 +31,9 @@ constexpr uint32_t site(Stop stop, uint32_t line) { return line * STOP_KINDS + s
 // What the lanes of the running warp hand to a collective, and what they get back. Results are
 // written only when the last lane arrives, by when every lane has read the previous ones.
 struct alignas(32) Exchange {
-    uint32_t a[16][8];  // [row][pair along k]
-    uint32_t b[8][8];   // [pair along k][column]
-    float c[16][8];     // [row][column]; a lane touches only its own elements
+    uint32_t a[16][8];    // [row][pair along k]
+    uint32_t b[2][8][8];  // [product][pair along k][column]
+    float c[2][16][8];    // [product][row][column]; a lane touches only its own elements
     uint32_t loaded[32][4];
     const void* rows[32];
     uint64_t offered[32];
@@ -79,7 +79,7 @@ extern __thread Fiber* self __attribute__((visibility("hidden")));
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 [[noreturn]] void diverged(uint32_t site, uint32_t expected);
 
-void multiply_tiles(Exchange& exchange);
+void multiply_tiles(Exchange& exchange, int products);
 void load_matrices(Block& block);
 void start_copy(void* shared, const void* global, bool valid);
 void land_copies(uint32_t groups_left);

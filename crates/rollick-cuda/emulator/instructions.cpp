@@ -27,16 +27,17 @@ void check_shared(const Block& block, const void* address, const char* instructi
 }  // namespace
 
 // Every element is the same chain of operations along k, wherever it is in the tile.
-void multiply_tiles(Exchange& x) {
+void multiply_tiles(Exchange& x, int products) {
     __m256 even[16], odd[16];
     for (int row = 0; row < 16; row++) widen(x.a[row], even[row], odd[row]);
-    for (int top = 0; top < 16; top += 8) {
+    for (int half = 0; half < 2 * products; half++) {
+        const int n = half / 2, top = half % 2 * 8;
         __m256 sums[8];
 #pragma GCC unroll 8
-        for (int i = 0; i < 8; i++) sums[i] = _mm256_load_ps(x.c[top + i]);
+        for (int i = 0; i < 8; i++) sums[i] = _mm256_load_ps(x.c[n][top + i]);
         for (int pair = 0; pair < 8; pair++) {
             __m256 b_even, b_odd;
-            widen(x.b[pair], b_even, b_odd);
+            widen(x.b[n][pair], b_even, b_odd);
 #pragma GCC unroll 8
             for (int i = 0; i < 8; i++) {
                 sums[i] = _mm256_fmadd_ps(_mm256_set1_ps(even[top + i][pair]), b_even, sums[i]);
@@ -44,7 +45,7 @@ void multiply_tiles(Exchange& x) {
             }
         }
 #pragma GCC unroll 8
-        for (int i = 0; i < 8; i++) _mm256_store_ps(x.c[top + i], sums[i]);
+        for (int i = 0; i < 8; i++) _mm256_store_ps(x.c[n][top + i], sums[i]);
     }
 }
 

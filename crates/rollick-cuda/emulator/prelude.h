@@ -13,7 +13,7 @@ struct alignas(16) Float4 { float x[4]; };
 struct alignas(8) Float2 { float x[2]; };
 
 #define DEVICE inline __attribute__((always_inline))
-#define UNROLL
+#define UNROLL _Pragma("GCC unroll 8")
 #define UNROLL_BY_4
 #define ROLLED
 // Other fibers write through the same pointers.
@@ -97,7 +97,9 @@ DEVICE u32 ballot(bool vote, u32 line = __builtin_LINE()) {
     return x.votes;
 }
 
-DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 line = __builtin_LINE()) {
+// Products that share A take one meeting of the warp, which is most of their cost.
+template <u32 N>
+DEVICE void emulated_mma(float (*c)[4], const u32 (&a)[4], const u32* b, u32 line) {
     auto& x = warp_exchange();
     const u32 group = emulated_lane() / 4, in_group = emulated_lane() % 4;
     // A register holds the elements at k = 2 * pair and 2 * pair + 1.
@@ -105,15 +107,30 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 line = __b
     x.a[group + 8][in_group] = a[1];
     x.a[group][in_group + 4] = a[2];
     x.a[group + 8][in_group + 4] = a[3];
-    x.b[in_group][group] = b0;
-    x.b[in_group + 4][group] = b1;
-    float* upper = &x.c[group][2 * in_group];
-    float* lower = &x.c[group + 8][2 * in_group];
-    __builtin_memcpy(upper, &c[0], 8);
-    __builtin_memcpy(lower, &c[2], 8);
-    meet_warp(site(emulator::MMA, line), [&] { multiply_tiles(x); });
-    __builtin_memcpy(&c[0], upper, 8);
-    __builtin_memcpy(&c[2], lower, 8);
+    float *upper = &x.c[0][group][2 * in_group], *lower = &x.c[0][group + 8][2 * in_group];
+    UNROLL
+    for (u32 n = 0; n < N; n++) {
+        x.b[n][in_group][group] = b[2 * n];
+        x.b[n][in_group + 4][group] = b[2 * n + 1];
+        __builtin_memcpy(upper + n * 16 * 8, &c[n][0], 8);
+        __builtin_memcpy(lower + n * 16 * 8, &c[n][2], 8);
+    }
+    meet_warp(site(emulator::MMA, line), [&] { multiply_tiles(x, N); });
+    UNROLL
+    for (u32 n = 0; n < N; n++) {
+        __builtin_memcpy(&c[n][0], upper + n * 16 * 8, 8);
+        __builtin_memcpy(&c[n][2], lower + n * 16 * 8, 8);
+    }
+}
+
+DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 line = __builtin_LINE()) {
+    const u32 b[2] = {b0, b1};
+    emulated_mma<1>(&c, a, b, line);
+}
+
+DEVICE void mma_fragment(float (&c)[2][4], const u32 (&a)[4], const Vec4 fragment,
+                         u32 line = __builtin_LINE()) {
+    emulated_mma<2>(c, a, fragment.w, line);
 }
 
 DEVICE void ldmatrix_x4(u32 (&r)[4], const void* shared_row, u32 line = __builtin_LINE()) {

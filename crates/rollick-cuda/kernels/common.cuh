@@ -92,12 +92,6 @@ DEVICE u32 fragment_index(u32 output, u32 input) {
     return lane * 8 + output / 8 * 4 + input / 8 * 2 + input % 2;
 }
 
-// Multiplies 16 rows by a fragment.
-DEVICE void mma_fragment(float (&sums)[2][4], const u32 (&rows)[4], const Vec4 fragment) {
-    mma(sums[0], rows, fragment.w[0], fragment.w[1]);
-    mma(sums[1], rows, fragment.w[2], fragment.w[3]);
-}
-
 struct Sum {
     template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
 };

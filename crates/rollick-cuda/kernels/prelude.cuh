@@ -49,6 +49,12 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// The same for two B operands, which are the halves of `fragment`.
+DEVICE void mma_fragment(float (&c)[2][4], const u32 (&a)[4], const Vec4 fragment) {
+    mma(c[0], a, fragment.w[0], fragment.w[1]);
+    mma(c[1], a, fragment.w[2], fragment.w[3]);
+}
+
 // Lane 8m + i names row i of matrix m. Lane 4i + j gets word j of that row in r[m].
 DEVICE void ldmatrix_x4(u32 (&r)[4], const void* shared_row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -59,7 +59,8 @@ fn plan(samples: usize, rows: usize, context: usize, vocab_size: usize) -> StepP
     }
 }
 
-/// Prints and returns the step's launches. Without graphs, attention has no block that is idle.
+/// Prints and returns the step's launches. A graph's grid for attention is an upper bound, and an
+/// eager step's has only blocks with work.
 fn launches(shape: Value, [samples, rows, context]: [usize; 3], graphs: bool) -> Vec<Launch> {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("config.json"), shape.to_string()).unwrap();
@@ -78,8 +79,9 @@ fn launches(shape: Value, [samples, rows, context]: [usize; 3], graphs: bool) ->
         *counts.entry((launch.kernel, blocks(launch))).or_insert(0) += 1;
     }
     let mut table = format!(
-        "{}, {samples} x {rows} rows at a context of {context}: {} launches\n",
+        "{}, {samples} x {rows} rows at a context of {context}, {}: {} launches\n",
         model.family(),
+        if graphs && rows == 1 { "as a graph" } else { "eager" },
         launches.len()
     );
     for ((kernel, blocks), count) in counts {

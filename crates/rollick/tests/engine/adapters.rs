@@ -128,7 +128,14 @@ fn a_bad_adapter_is_refused_by_name_and_leaves_the_old_one() {
         ("layers.7.self_attn.q_proj.lora_A.weight has no place", &|lora| {
             rename(lora, "layers.1", "layers.7")
         }),
-        ("shape [96, 48], but the model's is [32, 48]", &|lora| rename(lora, "q_proj", "k_proj")),
+        (
+            if on_cuda() {
+                "shape [384, 48], but the model's is [128, 48]"
+            } else {
+                "shape [96, 48], but the model's is [32, 48]"
+            },
+            &|lora| rename(lora, "q_proj", "k_proj"),
+        ),
         ("adapts the embedding", &|lora| rename(lora, "lora_A.weight", "lora_embedding_A")),
         ("is no lora_A or lora_B", &|lora| rename(lora, "lora_A.", "")),
         ("is no whole matrix", &|lora| lora.tensors[0].data = Arc::new([0; 12])),

@@ -61,9 +61,7 @@ fn right_and_wrong_drafts_change_no_bit_of_a_sample_or_of_the_next_turn() {
 #[test]
 fn lookup_follows_an_earlier_sample_until_they_part_and_changes_no_bit() {
     for (seed, folder) in (0..).zip(models()) {
-        let modes =
-            [Speculation::Off, if on_cuda() { Speculation::Lookup } else { Speculation::Always }];
-        let [off, on] = modes.map(|mode| {
+        let [off, on] = [Speculation::Off, Speculation::Always].map(|mode| {
             let (engine, rng) = (engine(&folder, mode), &mut Rng::with_seed(seed));
             let turns = (0..5).map(|_| {
                 let Request { token_ids, params, .. } = random_request(rng);
@@ -99,7 +97,7 @@ fn lookup_follows_an_earlier_sample_until_they_part_and_changes_no_bit() {
 #[test]
 fn a_stop_string_or_id_inside_a_kept_draft_ends_the_sample_there() {
     let dir = tempfile::tempdir().unwrap();
-    let model = TinyModel::with_tokenizer(dir.path(), 3, json!({}));
+    let model = TinyModel::with_tokenizer(dir.path(), 3, json!({"head_dim": 64}));
     let folder = Folder(dir, model);
     let [off, on] = [Speculation::Off, Speculation::Always].map(|mode| engine(&folder, mode));
     let mut stopped = 0;

@@ -102,17 +102,20 @@ def assert_matches_transformers(folder, prompt, new_tokens=40, loader=AutoModelF
 
 
 def errors_beside_bf16(folder, ids, got, routes):
-    """Our errors against transformers in f32, and its own in bf16. Both use `routes`, if given."""
+    """Our errors against transformers in f32, and its own in bf16. Both use `routes`, if given.
+
+    The third result is what the routers of both saw.
+    """
     # torch's grouped product refuses awkward sizes in bf16.
     load = functools.partial(AutoModelForCausalLM.from_pretrained, experts_implementation="eager")
-    (expected, seen), (rounded, _) = (
+    (expected, seen), (rounded, seen_in_bf16) = (
         logprobs(load(folder, dtype=dtype), ids, routes)
         for dtype in (torch.float32, torch.bfloat16)
     )
     ours, bf16 = ((values - expected).abs() for values in (got, rounded))
     print(f"Rollick: mean error {ours.mean():.1e}, worst {ours.max():.1e}")
     print(f"bf16: mean error {bf16.mean():.1e}, worst {bf16.max():.1e}")
-    return ours, bf16, seen
+    return ours, bf16, (seen, seen_in_bf16)
 
 
 def assert_fast_is_far_closer_than_bf16(folder, prompt, new_tokens=40, same_experts=False):

@@ -11,19 +11,25 @@ from tiny_models import VOCAB_SIZE, save_tiny
 from transformers import PreTrainedTokenizerFast
 
 DEVICE = os.environ.get("ROLLICK_TEST_DEVICE", "cuda-emulator")
-CUDA = ["--device", DEVICE, "--kv-cache-tokens", "2048", "--max-num-batched-tokens", "512"]
+CUDA = ["--device", DEVICE, "--kv-cache-tokens", "4096", "--max-num-batched-tokens", "512"]
 
 
 def assert_as_accurate_as_bf16(model, prompt, new_tokens):
     ids, got, routes = roll_out(model, prompt, new_tokens, [*CUDA, "--max-num-seqs", "4"])
-    ours, theirs, routers = errors_beside_bf16(model, ids, got, routes)
+    ours, theirs, (exact, rounded) = errors_beside_bf16(model, ids, got, routes)
     assert ours.mean() <= 1.5 * theirs.mean()
     assert ours.max() <= 1.5 * theirs.max()
-    for layer, (logits, chosen) in routers.items():
-        # Our experts are the router's best, in order, but for ties within the rounding of bf16.
-        gaps = (logits.gather(-1, routes[:, layer]) - logits.gather(-1, chosen)).abs()
-        assert gaps.max() < 0.1 * logits.std()
-        assert (gaps == 0).float().mean() > 0.95
+    if routes is None:
+        return
+
+    def shortfall(choices):
+        """How far the chosen experts' exact logits are from the best ones', place by place."""
+        return sum(
+            (logits.gather(-1, choices(layer)) - logits.gather(-1, best)).abs().sum()
+            for layer, (logits, best) in exact.items()
+        )
+
+    assert shortfall(lambda layer: routes[:, layer]) <= 1.5 * shortfall(lambda i: rounded[i][1])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

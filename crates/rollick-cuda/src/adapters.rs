@@ -114,3 +114,36 @@ impl Resident {
         self.0.extract_if(.., |(held, _)| chosen(held)).try_for_each(|(_, start)| gpu.free(start))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::{self, Target, ThreadOrder};
+
+    const BYTES: usize = 1 << 20;
+
+    #[test]
+    fn adapters_stay_until_they_are_dropped_or_their_room_is_needed() {
+        let gpu = &mut *gpu::open(Target::Emulator(ThreadOrder::Forward)).unwrap();
+        gpu.alloc(gpu.memory().unwrap().free - 2 * BYTES).unwrap();
+        let [a, b, c, d] = [1u16, 2, 3, 4].map(|value| {
+            Adapter::new(value.to_string(), 0, Box::new(Arc::new(vec![value; BYTES / 2])))
+        });
+        let mut resident = Resident::default();
+        // The first value at each adapter's address, and how many adapters have been uploaded.
+        let mut step = |adapters: &[&Adapter]| {
+            let adapters: Vec<_> = adapters.iter().copied().cloned().collect();
+            let starts = resident.addresses(gpu, &adapters)?;
+            let firsts: Vec<_> = starts.iter().map(|&at| gpu.read(at, 1).unwrap()[0]).collect();
+            let held = 2 - gpu.memory()?.free / BYTES;
+            Ok::<_, CudaError>((firsts, gpu.traffic().unwrap().uploaded as usize / BYTES, held))
+        };
+        assert_eq!(step(&[&d]).unwrap(), (vec![4], 1, 1));
+        drop(d);
+        assert_eq!(step(&[&a]).unwrap(), (vec![1], 2, 1));
+        assert_eq!(step(&[&b, &a]).unwrap(), (vec![2, 1], 3, 2));
+        assert_eq!(step(&[&c, &a]).unwrap(), (vec![3, 1], 4, 2));
+        let error = step(&[&a, &b, &c]).unwrap_err().to_string();
+        assert!(error.contains("no room for an adapter of 1 MB beside the 2 others"), "{error}");
+    }
+}

@@ -83,7 +83,7 @@ pub struct EngineConfig {
     /// The share of the GPU's total memory to take, which sizes the KV cache
     #[arg(long, value_name = "SHARE")]
     pub gpu_memory_utilization: Option<f64>,
-    /// Decode steps that the GPU runs for each launch (default: 4)
+    /// Decode steps that the GPU runs for each launch (default: 4, or 8 with --speculation lookup)
     #[arg(long, value_name = "K")]
     pub decode_steps: Option<NonZeroUsize>,
     /// Launch the GPU's kernels one by one, without graphs

@@ -82,6 +82,19 @@ fn non_finite_logits_fail_only_their_own_request_and_leave_no_trace_in_the_cache
 }
 
 #[test]
+fn a_nan_in_any_product_or_norm_of_the_last_layer_fails_the_request() {
+    let mut folder = Folder::random(DType::Bf16, json!({}));
+    let clean = folder.1.tensors.clone();
+    for name in clean.keys().filter(|name| name.contains("layers.1.")) {
+        folder.1.tensors.clone_from(&clean);
+        folder.1.tensors.get_mut(name).unwrap().1[0] = f32::NAN;
+        folder.1.save(folder.0.path());
+        let result = folder.engine().generate(Request::new(vec![3; 20], up_to(1)));
+        assert_eq!(result.err(), Some(EngineError::NonFinite), "{name}");
+    }
+}
+
+#[test]
 fn a_small_cache_lowers_the_context() {
     let engine = tiny().load(&EngineConfig { kv_cache_tokens: size(40), ..config() });
     assert_eq!(engine.info().limits.max_model_len, 32);

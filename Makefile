@@ -4,14 +4,17 @@ BIN := $(VENV)/bin
 # One set of flags for every build, so that each reuses the last one's dependencies.
 CARGO_FLAGS := --locked --workspace --features rollick/cuda-emulator
 
+PINNED_NVRTC = $(shell sed -n 's/^nvidia-cuda-nvrtc==\([0-9]*\.[0-9]*\).*/\1/p' tests/requirements.txt)
+
 .PHONY: test develop package lint format gpu-bundle
 
 # The tests compile the kernels with the NVRTC from PyPI. `auto` must mean the CPU in them.
 test: export LD_LIBRARY_PATH = $(shell echo $(CURDIR)/$(VENV)/lib/python*/site-packages/nvidia/cu13/lib)
 test: export ROLLICK_REQUIRE_NVRTC = 1
 test: export CUDA_VISIBLE_DEVICES =
-test: lint develop $(VENV)/transformers4 $(VENV)/verl
-	cargo test $(CARGO_FLAGS)
+test: lint develop $(VENV)/transformers4 $(VENV)/verl $(VENV)/nvrtc13.0
+	ROLLICK_NVRTC_VERSION=$(PINNED_NVRTC) cargo test $(CARGO_FLAGS)
+	ROLLICK_NVRTC_VERSION=13.0 LD_LIBRARY_PATH=$(CURDIR)/$(VENV)/nvrtc13.0/nvidia/cu13/lib cargo test $(CARGO_FLAGS) --lib -- driver::nvrtc::
 	ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
 	ROLLICK_TEST_PRECISION=fast ROLLICK_TEST_SPECULATION=always cargo test $(CARGO_FLAGS) --test engine
 	ROLLICK_TEST_PRECISION=fast ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
@@ -56,6 +59,10 @@ $(VENV)/installed: tests/requirements.txt
 	touch $@
 
 $(VENV)/transformers4: tests/requirements-transformers4.txt $(VENV)/installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ --requirement $<
+	touch $@
+
+$(VENV)/nvrtc13.0: tests/requirements-nvrtc13.0.txt $(VENV)/installed
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ --requirement $<
 	touch $@
 

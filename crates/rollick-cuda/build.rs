@@ -1,5 +1,8 @@
 //! Joins the kernels into one source, and builds the emulator if it is asked for.
 
+#[path = "src/gpu/joined.rs"]
+mod joined;
+
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
@@ -7,24 +10,10 @@ fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=kernels");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let kernels = out.join("kernels.cu");
-    fs::write(&kernels, joined_kernels()?)?;
+    fs::write(&kernels, joined::after_prelude(Path::new("kernels"))?)?;
     #[cfg(feature = "emulator")]
     build_emulator(&kernels);
     Ok(())
-}
-
-/// Everything that follows the prelude, marked so that messages name the original lines.
-fn joined_kernels() -> io::Result<String> {
-    let folder = Path::new("kernels");
-    let mut paths = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        paths.push(entry?.path());
-    }
-    let common = folder.join("common.cuh");
-    paths.retain(|path| *path == common || path.extension().is_some_and(|end| end == "cu"));
-    paths.sort_by_key(|path| (*path != common, path.clone()));
-    let section = |path: &PathBuf| Ok(format!("#line 1 {path:?}\n{}\n", fs::read_to_string(path)?));
-    paths.iter().map(section).collect()
 }
 
 #[cfg(feature = "emulator")]

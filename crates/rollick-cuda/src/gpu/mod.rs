@@ -3,6 +3,8 @@
 mod driver;
 #[cfg(feature = "emulator")]
 mod emulator;
+mod joined;
+mod source;
 
 use std::collections::BTreeMap;
 
@@ -91,6 +93,7 @@ pub(crate) trait Gpu {
     fn properties(&self) -> &Properties;
     fn memory(&self) -> Result<Memory, CudaError>;
     /// Only the emulator counts.
+    #[cfg_attr(not(test), allow(dead_code))]
     fn traffic(&self) -> Option<Traffic> {
         None
     }

@@ -1,6 +1,8 @@
 //! The `rollick` binary, run on tiny random models.
 
 mod bench;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod cuda;
 mod faults;
 mod flags;
 mod help;

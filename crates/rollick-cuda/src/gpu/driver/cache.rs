@@ -4,17 +4,17 @@ use std::io::Write;
 use std::path::Path;
 use std::{fs, io};
 
-use super::nvrtc::{Binary, Nvrtc, SOURCE};
+use super::nvrtc::{Binary, Nvrtc};
 use crate::CudaError;
 
-pub(super) fn binary(nvrtc: &Nvrtc, sm: i32) -> Result<Binary, CudaError> {
+pub(super) fn binary(nvrtc: &Nvrtc, source: &str, sm: i32) -> Result<Binary, CudaError> {
     let compile = || {
         tracing::info!("compiling the CUDA kernels for sm_{sm}");
-        nvrtc.compile(SOURCE, sm)?.binary()
+        nvrtc.compile(source, sm)?.binary()
     };
     let Some(folder) = dirs::cache_dir() else { return compile() };
     let key =
-        blake3::hash(format!("{:?}{:?}{SOURCE}", nvrtc.version, nvrtc.options(sm)).as_bytes());
+        blake3::hash(format!("{:?}{:?}{source}", nvrtc.version, nvrtc.options(sm)).as_bytes());
     cached(&folder.join("rollick/kernels").join(key.to_string()), compile)
 }
 

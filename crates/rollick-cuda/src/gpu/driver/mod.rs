@@ -19,7 +19,9 @@ use self::device::Device;
 use self::graph::Chain;
 use self::nvrtc::{Binary, Nvrtc};
 use self::transfer::{Downloads, Uploads};
-use super::{Call, Copier, DevicePtr, Gpu, Graph, Launch, MAX_SHARED_BYTES, Memory, Properties};
+use super::{
+    Call, Copier, DevicePtr, Gpu, Graph, Launch, MAX_SHARED_BYTES, Memory, Properties, source,
+};
 use crate::CudaError;
 
 /// CUDA's limit on a kernel's arguments.
@@ -56,10 +58,12 @@ pub(super) struct Driver {
 
 impl Driver {
     pub fn open(ordinal: usize) -> Result<Self, CudaError> {
-        let device = Device::find(ordinal)?;
+        let source = source::load()?;
+        let mut device = Device::find(ordinal)?;
+        device.properties.architecture += &source::suffix(&source);
         let nvrtc = Nvrtc::load()?;
         device.check_compiler(&nvrtc)?;
-        let binary = cache::binary(&nvrtc, device.sm)?;
+        let binary = cache::binary(&nvrtc, &source, device.sm)?;
         let mut context = Context::new(device.handle)?;
         let _entered = context.enter()?;
         Ok(Self {

@@ -7,11 +7,6 @@ use cudarc::nvrtc::sys::{self, nvrtcResult};
 
 use crate::CudaError;
 
-pub(super) const SOURCE: &str = concat!(
-    include_str!("../../../kernels/prelude.cuh"),
-    include_str!(concat!(env!("OUT_DIR"), "/kernels.cu"))
-);
-
 pub(super) const INSTALL_CUDA_12: &str = "run `pip install nvidia-cuda-nvrtc-cu12` and put \
     site-packages/nvidia/cuda_nvrtc/lib on LD_LIBRARY_PATH";
 const INSTALL_CUDA_13: &str = "run `pip install nvidia-cuda-nvrtc` and put \
@@ -126,14 +121,22 @@ fn text(chars: &[c_char]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gpu::source::BUILT_IN;
 
+    /// `ROLLICK_NVRTC_VERSION`, such as `13.0`, names the one that the library path should give.
     fn nvrtc() -> Option<Nvrtc> {
-        let required = std::env::var_os("ROLLICK_REQUIRE_NVRTC").is_some();
+        let meant = std::env::var("ROLLICK_NVRTC_VERSION").ok();
+        let required = meant.is_some() || std::env::var_os("ROLLICK_REQUIRE_NVRTC").is_some();
         let report = |error: &CudaError| {
             assert!(!required, "{error}");
             eprintln!("skipped: {error}");
         };
-        Nvrtc::load().inspect_err(report).ok()
+        let nvrtc = Nvrtc::load().inspect_err(report).ok()?;
+        let (major, minor) = nvrtc.version;
+        if let Some(meant) = meant {
+            assert_eq!(format!("{major}.{minor}"), meant, "another NVRTC was loaded");
+        }
+        Some(nvrtc)
     }
 
     fn assert_compiles_well(source: &str, sm: i32) {
@@ -160,12 +163,12 @@ mod tests {
 
     #[test]
     fn kernels_compile_for_sm_80_without_spills() {
-        assert_compiles_well(SOURCE, 80);
+        assert_compiles_well(BUILT_IN, 80);
     }
 
     #[test]
     fn kernels_compile_for_sm_90_without_spills() {
-        assert_compiles_well(SOURCE, 90);
+        assert_compiles_well(BUILT_IN, 90);
     }
 
     #[test]

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use self::machine::{Checked, Kernel, Machine};
 use super::{
-    Call, Copier, DevicePtr, Gpu, Graph, Launch, Memory, Properties, ThreadOrder, Traffic,
+    Call, Copier, DevicePtr, Gpu, Graph, Launch, Memory, Properties, ThreadOrder, Traffic, source,
 };
 use crate::CudaError;
 
@@ -49,6 +49,12 @@ pub(super) struct Emulator {
 
 impl Emulator {
     pub fn open(order: ThreadOrder) -> Result<Self, CudaError> {
+        if source::swapped_folder().is_some() {
+            return Err(CudaError::Unusable(format!(
+                "{} swaps kernels only on a GPU, as the emulator's are built in; unset it",
+                source::VARIABLE
+            )));
+        }
         Self::with_kernels(order, machine::rollick_emulator_kernels())
     }
 

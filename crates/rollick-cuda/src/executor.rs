@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rollick_core::{
     BLOCK_SIZE, Capacity, Executor, ExecutorError, KvStore, Selection, StepOutput, StepPlan,
 };
-use rollick_model::{Decoder, Linear, ModelConfig, ModelExecutor, Vector};
+use rollick_model::{Decoder, DeviceWeights, Linear, ModelConfig, ModelExecutor, Vector};
 
 use crate::adapters::Resident;
 use crate::allocator::Allocator;
@@ -19,6 +19,7 @@ use crate::layout::Output;
 use crate::records::{read_records, read_routes};
 use crate::step::Network;
 use crate::tasks::SEGMENT;
+use crate::update::Updater;
 use crate::weights::Weights;
 use crate::{CudaConfig, CudaError, KvSize, NUMERICS, config};
 
@@ -245,6 +246,10 @@ impl ModelExecutor for CudaExecutor {
         Ok(self.weights.write(&mut *self.gpu, update)?)
     }
 
+    fn device_weights(&mut self) -> Option<Box<dyn DeviceWeights + '_>> {
+        Some(Box::new(Updater { gpu: &mut *self.gpu, weights: &mut self.weights }))
+    }
+
     fn sleep(&mut self, keep_weights: bool) -> Result<(), ExecutorError> {
         self.weights.offload(&mut *self.gpu, keep_weights)?;
         self.awake = None;
@@ -256,7 +261,8 @@ impl ModelExecutor for CudaExecutor {
         match Awake::new(&mut *self.gpu, &self.model, &config, &mut self.weights) {
             Ok(awake) => self.awake = Some(awake),
             Err(error) => {
-                self.gpu.free_all()?;
+                // An update may have left the only copy of the weights on the device.
+                self.sleep(true)?;
                 return Err(error.into());
             }
         }

@@ -25,6 +25,7 @@ mod slots;
 mod step;
 mod tasks;
 mod tiling;
+mod update;
 mod weights;
 
 pub use adapters::pack_adapter;

@@ -8,6 +8,9 @@ use crate::gpu::DevicePtr;
 use crate::layout::padded;
 use crate::weights::{PIECE_BYTES, Storage};
 
+/// A gate and its values alternate in runs of this many outputs, so a fragment has both.
+pub(crate) const GATE_RUN: usize = 8;
+
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix {
     pub weights: DevicePtr,
@@ -21,7 +24,7 @@ pub(crate) struct Matrix {
 impl Matrix {
     /// `take` gives a place to so many bytes.
     pub fn new(linear: &Linear, take: impl Fn(usize) -> DevicePtr) -> Self {
-        let (inputs, outputs) = (padded(linear.inputs), padded(linear.outputs(8).len()));
+        let (inputs, outputs) = (padded(linear.inputs), padded(linear.outputs(GATE_RUN).len()));
         let weights = take(2 * outputs * inputs);
         Self { weights, bias: if linear.has_bias { take(4 * outputs) } else { 0 }, inputs, outputs }
     }
@@ -37,7 +40,10 @@ impl Matrix {
         threads: usize,
         storage: &mut Storage,
     ) -> Result<(), CudaError> {
-        let (inputs, mut outputs) = (self.inputs, linear.outputs(8));
+        if linear.is_untouched() {
+            return Ok(());
+        }
+        let (inputs, mut outputs) = (self.inputs, linear.outputs(GATE_RUN));
         outputs.resize(self.outputs, Output::default());
         let piece_outputs = padded(PIECE_BYTES / (2 * inputs));
         for (index, piece) in outputs.chunks(piece_outputs).enumerate() {

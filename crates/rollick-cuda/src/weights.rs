@@ -64,13 +64,45 @@ impl Weights {
         Self { offsets, bytes: end.get(), place: Place::Nowhere, threads }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Where they are on the device, if they are.
+    pub fn start(&self) -> Option<DevicePtr> {
+        if let Place::Device(start) = self.place { Some(start) } else { None }
+    }
+
+    /// Moves them to the device ahead of a wake. Without `keep` they are zeros there.
+    pub fn reserve(&mut self, gpu: &mut dyn Gpu, keep: bool) -> Result<(), CudaError> {
+        if self.start().is_some() {
+            return Ok(());
+        }
+        let start = match gpu.alloc(self.bytes) {
+            Err(CudaError::Memory(_)) => Err(CudaError::Memory(format!(
+                "the engine sleeps, and its weights need {} MB where {} MB are free; free the GPU, \
+                 or give the tensors in host memory",
+                self.bytes.div_ceil(1_000_000),
+                gpu.memory()?.free / 1_000_000,
+            ))),
+            result => result,
+        }?;
+        match &self.place {
+            Place::Host(bytes) if keep => gpu.upload(start, bytes)?,
+            _ => gpu.zero(start, self.bytes)?,
+        }
+        self.settle(start);
+        Ok(())
+    }
+
     /// Copies the weights to the device, and returns where they start. Their present place holds
     /// until [`Weights::settle`], so that nothing is lost if a later allocation fails.
     pub fn upload(&self, memory: &mut Allocator) -> Result<DevicePtr, CudaError> {
         match &self.place {
             Place::Host(bytes) => memory.filled("the weights", bytes),
             Place::Nowhere => memory.zeroed("the weights", self.bytes),
-            Place::Device(_) => unreachable!("they are uploaded only after a sleep"),
+            // An update has brought them back already.
+            Place::Device(start) => Ok(*start),
         }
     }
 

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
 use rollick_core::RequestError;
-use rollick_model::{Model, ModelError, NamedTensor, PatchedCheckpoint, WeightError, Weights};
+use rollick_model::{
+    DeviceTensor, Intake, Model, ModelError, NamedTensor, PatchedCheckpoint, WeightError, Weights,
+};
 
 use crate::pending::receive_within;
 use crate::worker::{Command, Operation};
@@ -168,13 +170,37 @@ impl Engine {
     /// Without a pause, requests submitted before it finish on the old weights, and later ones wait
     /// for the new. It empties the prefix cache. The tensors must not change until it is done.
     pub fn update_weights(&self, update: WeightUpdate) -> Result<Control, EngineError> {
+        self.update_device_weights(update, Vec::new())
+    }
+
+    /// Where [`Engine::update_device_weights`] takes tensors. `None` on the CPU.
+    pub fn intake(&self) -> Option<&Intake> {
+        self.intake.as_ref()
+    }
+
+    /// As [`Engine::update_weights`], with more tensors, which are on the engine's GPU.
+    ///
+    /// It first waits for the stream of [`Engine::intake`]. The GPU checks their values when the
+    /// update's turn has come, so that refusal comes from the [`Control`]. An engine that sleeps
+    /// takes back the memory of its weights, and no more.
+    pub fn update_device_weights(
+        &self,
+        update: WeightUpdate,
+        on_device: Vec<DeviceTensor>,
+    ) -> Result<Control, EngineError> {
         let WeightUpdate { tensors, version, complete } = update;
         version.as_deref().map(check_weight_version).transpose()?;
-        if tensors.is_empty() {
+        if tensors.is_empty() && on_device.is_empty() {
             let problem = "has no tensor of the model".into();
             return Err(RequestError { param: "the update", problem }.into());
         }
-        let weights = Arc::new(Mutex::new(Some(self.schema.check_update(tensors, complete)?)));
+        on_device.iter().try_for_each(|tensor| tensor.check_gpu(self.intake()))?;
+        let intake = self.intake().filter(|_| !on_device.is_empty());
+        let weights = self.schema.check_update(tensors, on_device, complete)?;
+        if let Some(intake) = intake {
+            intake.stream.wait().map_err(EngineError::device_update)?;
+        }
+        let weights = Arc::new(Mutex::new(Some(weights)));
         Ok(self.operate(Operation::Update { weights: weights.clone(), version }, weights))
     }
 
@@ -210,7 +236,8 @@ impl Engine {
         self.operate(Operation::Resume, Arc::default())
     }
 
-    /// Frees memory until [`Engine::wake_up`]. Updates work meanwhile, and take none of a GPU's.
+    /// Frees memory until [`Engine::wake_up`]. Updates work meanwhile, and those from host memory
+    /// take none of a GPU's.
     pub fn sleep(&self, level: SleepLevel, mode: PauseMode) -> Control {
         self.operate(Operation::Sleep { level, mode }, Arc::default())
     }

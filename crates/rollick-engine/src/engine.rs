@@ -9,7 +9,7 @@ use rollick_core::{
     BLOCK_SIZE, ExecutorError, Limits, Request, RequestError, RequestId, SamplingParams,
     SchedulerConfig, Stats, ValidRequest, derive_seed,
 };
-use rollick_model::{DType, Digests, ModelExecutor, Schema};
+use rollick_model::{DType, Digests, Intake, ModelExecutor, Schema};
 use rollick_text::Tokenizer;
 
 use crate::results::Open;
@@ -73,6 +73,7 @@ pub struct Engine {
     tokenizer: Option<Arc<Tokenizer>>,
     pub(crate) schema: Arc<Schema>,
     pub(crate) adapters: Option<Adapters>,
+    pub(crate) intake: Option<Intake>,
     pub(crate) commands: mpsc::Sender<Command>,
     arrivals: AtomicU64,
     pub(crate) board: SharedBoard,
@@ -104,8 +105,9 @@ impl Engine {
             };
             let facts =
                 (setup.info(), setup.tokenizer.take(), setup.schema.clone(), setup.adapters.take());
+            let intake = setup.executor.device_weights().map(|weights| weights.intake());
             let worker = Worker::new(setup, own_commands, own_board);
-            _ = started.send(Ok(facts));
+            _ = started.send(Ok((facts, intake)));
             worker.run(inbox)
         };
         let thread = thread::Builder::new()
@@ -115,7 +117,7 @@ impl Engine {
         let Ok(outcome) = start.recv() else {
             std::panic::resume_unwind(thread.join().expect_err("only a panic sends nothing"));
         };
-        let (info, tokenizer, schema, adapters) = outcome?;
+        let ((info, tokenizer, schema, adapters), intake) = outcome?;
         let tokenizer = tokenizer.map(|own| Arc::new(own.for_context(info.limits.max_model_len)));
         let arrivals = AtomicU64::new(0);
         Ok(Self {
@@ -123,6 +125,7 @@ impl Engine {
             tokenizer,
             schema,
             adapters,
+            intake,
             commands,
             arrivals,
             board,

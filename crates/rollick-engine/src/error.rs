@@ -1,6 +1,6 @@
 //! The engine's errors.
 
-use rollick_core::RequestError;
+use rollick_core::{ExecutorError, RequestError};
 use rollick_model::WeightError;
 
 /// Why a request has no output, or an operation did not happen.
@@ -27,6 +27,9 @@ pub enum EngineError {
     /// The update was refused, and nothing changed.
     #[error(transparent)]
     Weights(#[from] WeightError),
+    /// The update did not happen, and nothing changed.
+    #[error("cannot take the tensors on the GPU: {0}")]
+    DeviceUpdate(String),
     #[error("the engine is paused; resume it first")]
     Paused,
     #[error("the engine is asleep; wake it up first")]
@@ -42,6 +45,12 @@ pub enum EngineError {
     /// The engine was dropped or has failed, and serves nothing more.
     #[error("the engine has stopped")]
     Stopped,
+}
+
+impl EngineError {
+    pub(crate) fn device_update(cause: ExecutorError) -> Self {
+        Self::DeviceUpdate(cause.to_string())
+    }
 }
 
 impl From<rollick_text::TextError> for EngineError {

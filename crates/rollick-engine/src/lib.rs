@@ -25,4 +25,6 @@ pub use handoff::{Handoff, HeldKv, KvError, KvImport};
 pub use observer::{Observer, SampleReport};
 pub use output::{Completion, Delta, Event, RequestOutput, RoutedExperts, Routing, WeightSpan};
 pub use pending::{AbortHandle, Pending, Streaming};
-pub use rollick_model::{DType, NamedTensor, PatchedCheckpoint};
+pub use rollick_model::{
+    DType, DeviceTensor, Intake, IntakeStream, NamedTensor, PatchedCheckpoint,
+};

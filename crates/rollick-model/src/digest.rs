@@ -21,6 +21,22 @@ pub struct Digest {
     pub(crate) finite: bool,
 }
 
+impl Digest {
+    /// `hash` is the XXH3-128 of the tensor's bytes, with no seed.
+    pub fn new(dtype: DType, hash: u128, finite: bool) -> Self {
+        Self { dtype, hash, finite }
+    }
+
+    pub fn of(dtype: DType, bytes: &[u8]) -> Self {
+        let (mut hasher, mut finite) = (XxHash3_128::new(), true);
+        for chunk in bytes.chunks(CHUNK_BYTES) {
+            hasher.write(chunk);
+            finite &= dtype.all_finite(chunk);
+        }
+        Self::new(dtype, hasher.finish_128(), finite)
+    }
+}
+
 /// By the tensor's name.
 pub type Digests = BTreeMap<String, Digest>;
 
@@ -41,12 +57,7 @@ pub(crate) fn all(tensors: &BTreeMap<String, NamedTensor>) -> Digests {
 }
 
 pub(crate) fn digest(tensor: &NamedTensor) -> Digest {
-    let (mut hasher, mut finite) = (XxHash3_128::new(), true);
-    for chunk in tensor.bytes().chunks(CHUNK_BYTES) {
-        hasher.write(chunk);
-        finite &= tensor.dtype.all_finite(chunk);
-    }
-    Digest { dtype: tensor.dtype, hash: hasher.finish_128(), finite }
+    Digest::of(tensor.dtype, tensor.bytes())
 }
 
 /// Rollout files store this value: what goes into it must never change.

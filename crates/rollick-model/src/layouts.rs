@@ -2,10 +2,9 @@
 //! with three matrices for each expert. So the same weights have one fingerprint in any layout.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use crate::tensor::Slice;
-use crate::{ModelConfig, NamedTensor};
+use crate::ModelConfig;
+use crate::given::Given;
 
 impl ModelConfig {
     /// False for a tensor that no text passes through, such as one of a vision tower.
@@ -51,14 +50,8 @@ impl Fused {
     }
 
     /// The parts share the tensor's bytes. It has the right shape.
-    pub fn split(self, tensor: &NamedTensor) -> Vec<NamedTensor> {
-        let size = tensor.bytes().len() / self.names.len();
-        let part = |(index, name): (usize, String)| NamedTensor {
-            name,
-            dtype: tensor.dtype,
-            shape: self.part_shape.clone(),
-            data: Arc::new(Slice(tensor.data.clone(), index * size..(index + 1) * size)),
-        };
+    pub fn split(self, tensor: &Given) -> Vec<Given> {
+        let part = |(index, name)| tensor.part(name, self.part_shape.clone(), index);
         self.names.into_iter().enumerate().map(part).collect()
     }
 }

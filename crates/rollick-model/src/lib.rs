@@ -4,11 +4,13 @@ mod checkpoint;
 mod config;
 mod decoder;
 mod delta;
+mod device;
 mod digest;
 mod error;
 mod executor;
 mod family;
 mod fields;
+mod given;
 mod identity;
 mod json;
 mod layouts;
@@ -26,10 +28,14 @@ mod weights;
 pub use config::{ModelConfig, Scales};
 pub use decoder::{Attention, Decoder, DeltaNet, Experts, LinearId, Mlp, Norms, Ops, VectorId};
 pub use delta::PatchedCheckpoint;
+pub use device::{
+    DeviceLinear, DevicePart, DeviceTensor, DeviceValues, DeviceVector, Intake, IntakeStream,
+    Spread,
+};
 pub use digest::{Digest, Digests};
 pub use error::ModelError;
-pub use executor::ModelExecutor;
-pub use linear::{Linear, Output, Role, Vector};
+pub use executor::{DeviceWeights, ModelExecutor};
+pub use linear::{Form, Linear, Output, Role, Vector};
 pub use lora::{Lora, LoraError, LoraFiles, LowRank, LowRanks};
 pub use model::Model;
 pub use rope::Rope;

@@ -13,27 +13,33 @@ pub struct Vector<'a> {
 }
 
 /// How the values that an op uses follow from the stored ones.
-#[derive(Clone, Copy)]
-pub(crate) enum Form {
+#[derive(Clone, Copy, Debug)]
+pub enum Form {
     Plain,
     OnePlus,
     NegativeExp,
     Transposed,
 }
 
+impl Form {
+    /// The value that an op finds at this index.
+    pub fn value(self, stored: &Tensor, index: usize) -> f32 {
+        match self {
+            Self::Plain => stored.get(index),
+            Self::OnePlus => 1.0 + stored.get(index),
+            Self::NegativeExp => -libm::expf(stored.get(index)),
+            Self::Transposed => {
+                stored.get(index % stored.rows * stored.columns + index / stored.rows)
+            }
+        }
+    }
+}
+
 impl Vector<'_> {
     /// As the ops use them.
     pub fn values(&self) -> Option<Vec<f32>> {
         let stored = self.stored?;
-        let value = |index: usize| match self.form {
-            Form::Plain => stored.get(index),
-            Form::OnePlus => 1.0 + stored.get(index),
-            Form::NegativeExp => -libm::expf(stored.get(index)),
-            Form::Transposed => {
-                stored.get(index % stored.rows * stored.columns + index / stored.rows)
-            }
-        };
-        Some((0..self.size).map(value).collect())
+        Some((0..self.size).map(|index| self.form.value(&stored, index)).collect())
     }
 }
 

@@ -25,7 +25,8 @@ impl Model {
 
     fn new(dir: &Path, config: ModelConfig, tensors: Vec<NamedTensor>) -> Result<Self, ModelError> {
         let schema = Schema::new(config, &tensors);
-        let weights = schema.check(tensors, true).map_err(|error| ModelError::new(dir, error))?;
+        let weights =
+            schema.check(tensors, Vec::new(), true).map_err(|error| ModelError::new(dir, error))?;
         Ok(Self { schema, weights })
     }
 

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use crate::decoder::{Block, Layers};
 use crate::linear::{Form, Part};
 use crate::{
-    Attention, AttentionSpec, Decoder, DeltaNet, DeltaNetSpec, Experts, ExpertsSpec, FfnSpec,
-    Linear, LinearId, MixerSpec, Mlp, MlpSpec, ModelConfig, NormPlace, Norms, QkNorm, Role, Tensor,
-    Vector, VectorId,
+    Attention, AttentionSpec, Decoder, DeltaNet, DeltaNetSpec, DeviceLinear, DevicePart,
+    DeviceValues, DeviceVector, Experts, ExpertsSpec, FfnSpec, Linear, LinearId, MixerSpec, Mlp,
+    MlpSpec, ModelConfig, NormPlace, Norms, QkNorm, Role, Tensor, Vector, VectorId,
 };
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -95,6 +95,29 @@ impl Sources {
                 stored: find(name),
                 form: *form,
             },
+        )
+    }
+
+    pub fn fill_on_device(
+        &self,
+        find: impl Fn(&str) -> Option<DeviceValues>,
+    ) -> Decoder<DeviceLinear, DeviceVector> {
+        let part = |Rows { module, range, total }: &Rows| {
+            let cut = |all: DeviceValues| {
+                let columns = all.rows * all.columns / total;
+                let address = all.address + (range.start * columns * all.dtype.size()) as u64;
+                DeviceValues { rows: range.len(), columns, address, ..all }
+            };
+            let [weight, bias] =
+                ["weight", "bias"].map(|kind| find(&format!("{module}.{kind}")).map(cut));
+            DevicePart { rows: range.len(), weight, bias }
+        };
+        self.map(
+            |linear| DeviceLinear {
+                parts: linear.parts.iter().map(part).collect(),
+                gated: linear.gated,
+            },
+            |vector| DeviceVector { stored: find(&vector.name), form: vector.form },
         )
     }
 }

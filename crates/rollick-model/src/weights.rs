@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::digest::{self, Digest, Digests};
+use crate::given::Given;
 use crate::layouts::Fused;
 use crate::names::{EMBEDDING, HEAD, Sources};
-use crate::{Decoder, Linear, ModelConfig, NamedTensor, Vector};
+use crate::{
+    Decoder, DeviceLinear, DeviceTensor, DeviceValues, DeviceVector, Linear, ModelConfig,
+    NamedTensor, Vector,
+};
 
 /// Why tensors do not fit a model.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,9 +39,30 @@ pub struct Schema {
 /// Some or all of a model's tensors, each with the right name and shape.
 pub struct Weights {
     tensors: BTreeMap<String, NamedTensor>,
+    on_device: BTreeMap<String, DeviceTensor>,
+    /// Of those in host memory.
     pub digests: Digests,
+    /// No tensor of the model is missing.
+    pub whole: bool,
     /// The name that a tensor came under, where that is another, for messages.
     given_names: BTreeMap<String, Arc<str>>,
+}
+
+impl Weights {
+    /// The tensors whose values only the back end can check.
+    pub fn on_device(&self) -> Vec<DeviceValues> {
+        self.on_device.values().map(DeviceTensor::view).collect()
+    }
+
+    fn check_finite(&self, digests: &Digests) -> Result<(), WeightError> {
+        match digests.iter().find(|(_, digest)| !digest.finite) {
+            Some((name, _)) => {
+                let given = self.given_names.get(name).map_or(name.as_str(), |given| given);
+                refuse(given, "holds a NaN or an infinity")
+            }
+            None => Ok(()),
+        }
+    }
 }
 
 impl Schema {
@@ -51,54 +76,76 @@ impl Schema {
         Self { shapes: Arc::new(sources.tensors().collect()), config, own_head, sources }
     }
 
-    /// As [`Schema::check`], and refuses NaN and infinity.
+    /// Checks names and shapes, and the values in host memory. See [`Schema::check_digests`].
     pub fn check_update(
         &self,
         tensors: Vec<NamedTensor>,
+        on_device: Vec<DeviceTensor>,
         complete: bool,
     ) -> Result<Weights, WeightError> {
-        let weights = self.check(tensors, complete)?;
-        match weights.digests.iter().find(|(_, digest)| !digest.finite) {
-            Some((name, _)) => {
-                let given = weights.given_names.get(name).map_or(name.as_str(), |given| given);
-                refuse(given, "holds a NaN or an infinity")
-            }
-            None => Ok(weights),
+        let weights = self.check(tensors, on_device, complete)?;
+        weights.check_finite(&weights.digests)?;
+        Ok(weights)
+    }
+
+    /// Ends an update's check, given a digest for each of [`Weights::on_device`]. Returns them all.
+    pub fn check_digests(
+        &self,
+        weights: &Weights,
+        on_device: Vec<Digest>,
+    ) -> Result<Digests, WeightError> {
+        assert_eq!(on_device.len(), weights.on_device.len());
+        let mut digests = weights.digests.clone();
+        digests.extend(weights.on_device.keys().cloned().zip(on_device));
+        weights.check_finite(&digests)?;
+        match (!self.own_head).then(|| digests.remove(HEAD)).flatten() {
+            Some(head) if head != digests[EMBEDDING] => refuse_untied(),
+            _ => Ok(digests),
         }
     }
 
     pub(crate) fn check(
         &self,
-        given: Vec<NamedTensor>,
+        on_host: Vec<NamedTensor>,
+        on_device: Vec<DeviceTensor>,
         complete: bool,
     ) -> Result<Weights, WeightError> {
-        let (mut tensors, mut given_names) = (BTreeMap::new(), BTreeMap::new());
-        for tensor in given.into_iter().filter(|tensor| self.config.uses(&tensor.name)) {
-            let given: Arc<str> = tensor.name.as_str().into();
+        let given = on_host.into_iter().map(Given::Host);
+        let given = given.chain(on_device.into_iter().map(Given::Device));
+        let (mut all, mut given_names) = (BTreeMap::new(), BTreeMap::new());
+        for tensor in given.filter(|tensor| self.config.uses(tensor.name())) {
+            let given: Arc<str> = tensor.name().into();
             for part in self.standardize(tensor)? {
-                if *part.name != *given {
-                    given_names.insert(part.name.clone(), given.clone());
+                if *part.name() != *given {
+                    given_names.insert(part.name().into(), given.clone());
                 }
-                match tensors.insert(part.name.clone(), part) {
-                    Some(twice) if *twice.name == *given => {
+                match all.insert(part.name().to_owned(), part) {
+                    Some(twice) if *twice.name() == *given => {
                         return refuse(&given, "is there twice");
                     }
                     Some(twice) => {
-                        return refuse(&given, format!("is there twice, also as {}", twice.name));
+                        return refuse(&given, format!("is there twice, also as {}", twice.name()));
                     }
                     None => {}
                 }
             }
         }
-        if let Some(head) = (!self.own_head).then(|| tensors.remove(HEAD)).flatten()
-            && !tensors.entry(EMBEDDING.into()).or_insert(head.clone()).same_values(&head)
-        {
-            return refuse(HEAD, format!("differs from {EMBEDDING}, to which it is tied"));
+        if !self.own_head {
+            tie(&mut all)?;
         }
-        match self.shapes.keys().find(|&name| complete && !tensors.contains_key(name)) {
-            Some(name) => refuse(name, "is missing"),
-            None => Ok(Weights { digests: digest::all(&tensors), tensors, given_names }),
+        let missing = self.shapes.keys().find(|&name| !all.contains_key(name));
+        if let Some(name) = missing.filter(|_| complete) {
+            return refuse(name, "is missing");
         }
+        let (mut tensors, mut on_device) = (BTreeMap::new(), BTreeMap::new());
+        for (name, tensor) in all {
+            match tensor {
+                Given::Host(tensor) => _ = tensors.insert(name, tensor),
+                Given::Device(tensor) => _ = on_device.insert(name, tensor),
+            }
+        }
+        let (digests, whole) = (digest::all(&tensors), missing.is_none());
+        Ok(Weights { tensors, on_device, digests, whole, given_names })
     }
 
     /// Checks a name and a shape alone. False is a tensor that an update would skip.
@@ -125,17 +172,22 @@ impl Schema {
     }
 
     /// Checks a tensor, and gives its one or many parts under their standard names.
-    fn standardize(&self, tensor: NamedTensor) -> Result<Vec<NamedTensor>, WeightError> {
-        let (name, fused) = self.place(&tensor.name, &tensor.shape)?;
-        check_size(&tensor)?;
+    fn standardize(&self, tensor: Given) -> Result<Vec<Given>, WeightError> {
+        let (name, fused) = self.place(tensor.name(), tensor.shape())?;
+        tensor.check_memory()?;
         Ok(match fused {
             Some(fused) => fused.split(&tensor),
-            None => vec![NamedTensor { name, ..tensor }],
+            None => vec![tensor.renamed(name)],
         })
     }
 
+    /// Has the tensors in host memory.
     pub fn decoder<'a>(&self, weights: &'a Weights) -> Decoder<Linear<'a>, Vector<'a>> {
         self.sources.fill(|name| weights.tensors.get(name).map(NamedTensor::view))
+    }
+
+    pub fn decoder_on_device(&self, weights: &Weights) -> Decoder<DeviceLinear, DeviceVector> {
+        self.sources.fill_on_device(|name| weights.on_device.get(name).map(DeviceTensor::view))
     }
 
     /// 32 hex digits that change with anything that changes the logits, and not with the sharding.
@@ -158,11 +210,19 @@ fn check_shape(name: &str, shape: &[usize], expected: &[usize]) -> Result<(), We
     Ok(())
 }
 
-fn check_size(tensor: &NamedTensor) -> Result<(), WeightError> {
-    let NamedTensor { name, dtype, shape, .. } = tensor;
-    let (bytes, needed) = (tensor.bytes().len(), shape.iter().product::<usize>() * dtype.size());
-    if bytes != needed {
-        return refuse(name, format!("has {bytes} bytes, but its shape needs {needed}"));
+/// Makes a tied head the embedding. If both are there and one is on a device, the head stays until
+/// their digests can be compared.
+fn tie(tensors: &mut BTreeMap<String, Given>) -> Result<(), WeightError> {
+    let Some(head) = tensors.remove(HEAD) else { return Ok(()) };
+    match (tensors.get(EMBEDDING), &head) {
+        (None, _) => _ = tensors.insert(EMBEDDING.into(), head),
+        (Some(Given::Host(embedding)), Given::Host(head)) if embedding.same_values(head) => {}
+        (Some(Given::Host(_)), Given::Host(_)) => return refuse_untied(),
+        _ => _ = tensors.insert(HEAD.into(), head),
     }
     Ok(())
+}
+
+fn refuse_untied<T>() -> Result<T, WeightError> {
+    refuse(HEAD, format!("differs from {EMBEDDING}, to which it is tied"))
 }

@@ -77,5 +77,8 @@ pub use rollick_engine::{
     LoraLimits, Observer, PauseMode, PauseRules, Pending, RequestOutput, RoutedExperts, Routing,
     SampleReport, SleepLevel, Status, Streaming, WakeTags, WeightSpan, WeightUpdate, random_seed,
 };
-pub use rollick_model::{DType, LoraError, LoraFiles, ModelError, NamedTensor, WeightError};
+pub use rollick_model::{
+    DType, DeviceTensor, Intake, IntakeStream, LoraError, LoraFiles, ModelError, NamedTensor,
+    WeightError,
+};
 pub use rollick_text::{ChatOptions, TextError, Tokenizer, ToolFormat};

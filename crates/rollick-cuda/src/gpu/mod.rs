@@ -7,6 +7,9 @@ mod joined;
 mod source;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rollick_model::IntakeStream;
 
 use crate::CudaError;
 
@@ -119,6 +122,8 @@ pub(crate) trait Gpu {
     }
     /// A second stream, for the memory allocated so far. It does not wait for this one.
     fn copier(&mut self) -> Result<Box<dyn Copier>, CudaError>;
+    /// The ordinal by which DLPack names this GPU, and a stream for its producers.
+    fn intake(&self) -> (i32, Arc<dyn IntakeStream>);
 
     /// `params` is the kernel's one argument, a struct.
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError>;

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use rollick_core::ExecutorError;
-use rollick_model::Weights;
+use rollick_model::{Digests, Weights};
 
 use super::Worker;
 use crate::state::Event;
@@ -138,7 +138,10 @@ impl Worker {
                 Operation::Resume => unreachable!("it is never queued"),
                 Operation::Update { weights, version } => {
                     if let Some(weights) = &*weights.lock().expect("its caller only takes it") {
-                        self.update(weights, version)?;
+                        match self.admit(weights) {
+                            Ok(digests) => self.update(weights, digests, version)?,
+                            Err(refusal) => outcome = Err(refusal),
+                        }
                     }
                 }
                 Operation::Sleep { level, .. } => self.sleep(level)?,
@@ -157,10 +160,33 @@ impl Worker {
         self.state = self.state.after(event);
     }
 
-    fn update(&mut self, weights: &Weights, version: Option<String>) -> Result<(), ExecutorError> {
+    /// Does what is left that could refuse an update, and gives the digests of its tensors.
+    fn admit(&mut self, weights: &Weights) -> Result<Digests, EngineError> {
+        let tensors = weights.on_device();
+        if tensors.is_empty() {
+            return Ok(weights.digests.clone());
+        }
+        let mut device = self.executor.device_weights().expect("it has an intake");
+        let digests = device.digest(&tensors).map_err(EngineError::device_update)?;
+        let digests = self.schema.check_digests(weights, digests)?;
+        device.reserve(!weights.whole).map_err(EngineError::device_update)?;
+        Ok(digests)
+    }
+
+    fn update(
+        &mut self,
+        weights: &Weights,
+        digests: Digests,
+        version: Option<String>,
+    ) -> Result<(), ExecutorError> {
         self.results.holds.revoke_all(&mut self.scheduler);
+        // The host's come first, as it reads a fused matrix back to write a part of it.
         self.executor.write_weights(&self.schema.decoder(weights))?;
-        Arc::make_mut(&mut self.digests).extend(weights.digests.clone());
+        if !weights.on_device().is_empty() {
+            let mut device = self.executor.device_weights().expect("it has an intake");
+            device.write(&self.schema.decoder_on_device(weights))?;
+        }
+        Arc::make_mut(&mut self.digests).extend(digests);
         self.identify_weights();
         self.scheduler.weights_changed(&mut self.results);
         let fingerprint = || self.fingerprint.clone().unwrap_or_default();

@@ -6,6 +6,7 @@
 
 mod adapters;
 mod control;
+mod device_weights;
 mod graphs;
 mod handoff;
 mod lifecycle;

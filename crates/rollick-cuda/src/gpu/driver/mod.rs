@@ -5,18 +5,22 @@ mod context;
 mod copier;
 mod device;
 mod graph;
+mod intake;
 mod nvrtc;
 mod transfer;
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
+use std::sync::Arc;
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUresult};
+use rollick_model::IntakeStream;
 
 use self::context::{Context, Resource};
 use self::device::Device;
 use self::graph::Chain;
+use self::intake::Waiting;
 use self::nvrtc::{Binary, Nvrtc};
 use self::transfer::{Downloads, Uploads};
 use super::{
@@ -50,6 +54,8 @@ pub(super) struct Driver {
     properties: Properties,
     kernels: HashMap<String, sys::CUfunction>,
     graphs: Vec<sys::CUgraphExec>,
+    ordinal: i32,
+    intake: Arc<Waiting>,
     uploads: Uploads,
     downloads: Downloads,
     /// The driver reads as many bytes as the kernel declares, whatever the caller passed.
@@ -69,6 +75,8 @@ impl Driver {
         Ok(Self {
             kernels: load_kernels(&mut context, binary)?,
             uploads: Uploads::new(&mut context)?,
+            ordinal: ordinal as i32,
+            intake: Arc::new(Waiting(Context::new(device.handle)?)),
             context,
             properties: device.properties,
             graphs: Vec::new(),
@@ -196,6 +204,10 @@ impl Gpu for Driver {
 
     fn copier(&mut self) -> Result<Box<dyn Copier>, CudaError> {
         Ok(Box::new(copier::SideStream::new(Context::new(self.context.device)?)))
+    }
+
+    fn intake(&self) -> (i32, Arc<dyn IntakeStream>) {
+        (self.ordinal, self.intake.clone())
     }
 
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError> {

@@ -2,6 +2,7 @@
 //! counts on anything earlier fails here too.
 
 mod copier;
+mod intake;
 mod machine;
 #[cfg(test)]
 mod tests;
@@ -9,6 +10,8 @@ mod tests;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rollick_model::IntakeStream;
 
 use self::machine::{Checked, Kernel, Machine};
 use super::{
@@ -199,6 +202,10 @@ impl Gpu for Emulator {
             staging: Vec::new(),
             copied: self.copied.clone(),
         }))
+    }
+
+    fn intake(&self) -> (i32, Arc<dyn IntakeStream>) {
+        (intake::ORDINAL, Arc::new(intake::NoStream))
     }
 
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError> {

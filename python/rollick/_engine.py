@@ -9,7 +9,7 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
-from . import _adapters, _live_model, _log, _native
+from . import _adapters, _gpu_update, _live_model, _log, _native
 from ._outputs import EngineInfo, RequestOutput, Score, Stats
 from ._params import SamplingParams, params_as_json
 from ._prompts import Prompt, TokenIds, encode_prompts
@@ -207,8 +207,11 @@ class Engine:
         `weights` is a torch model, or a mapping or iterable of names and DLPack tensors. Unless the
         engine is paused, running requests first finish on the old weights. The tensors must not
         change during the call, except that an iterator may reuse its buffer for the next item.
+        Tensors on the engine's own GPU are read there.
         """
         with _log.flushing():
+            if intake := self._native.intake():
+                return _gpu_update.update(self._native, intake, weights, version)
             # A model that lacks a tensor is another model, not a partial update.
             self._native.update_weights(
                 _tensors_of(weights), version, _live_model.is_model(weights)

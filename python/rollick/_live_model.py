@@ -61,8 +61,11 @@ def named_weights(model: Any) -> dict[str, Any]:
     return dict(iter_weights(model))
 
 
-def iter_weights(model: Any) -> Named:
-    """`named_weights` one at a time, so that a GPU never holds all the merged matrices."""
+def iter_weights(model: Any, *, on_gpu: bool = False) -> Named:
+    """`named_weights` one at a time, so that a GPU never holds all the merged matrices.
+
+    With `on_gpu`, shards that no adapter is merged into are gathered on their own device.
+    """
     if isinstance(model, GatheredBase):
         yield from model.weights.items()
         return
@@ -72,7 +75,13 @@ def iter_weights(model: Any) -> Named:
     tied = _is_tied(model, bare)
     for name, child in model._modules.items():
         if child is not None and not (tied and name == "lm_head"):
-            yield from _walk(child, name, bare)
+            yield from _walk(child, name, bare, on_gpu)
+
+
+def parameter_addresses(model: Any) -> set[int]:
+    """What `iter_weights` gives from anywhere else is a copy."""
+    parameters = unwrap(model).parameters()
+    return {one.data_ptr() for one in parameters if not hasattr(one, "full_tensor")}
 
 
 def is_model(value: Any) -> bool:
@@ -173,10 +182,10 @@ def _is_tied(model: Any, bare: bool) -> bool:
     return head is not None and head is embedding
 
 
-def _walk(module: Any, path: str, bare: bool = False) -> Named:
+def _walk(module: Any, path: str, bare: bool = False, on_gpu: bool = False) -> Named:
     module = _inner(module, path, bare)
     if is_a(module, "peft.utils", "ModulesToSaveWrapper"):
-        yield from _walk(_saved_module(module), path)
+        yield from _walk(_saved_module(module), path, on_gpu=on_gpu)
     elif any(is_a(module, "peft.tuners.lora.layer", kind) for kind in _MERGEABLE):
         yield from _merged(module, path)
     elif is_tuner_layer(module) or is_trained_copy(module):
@@ -184,10 +193,10 @@ def _walk(module: Any, path: str, bare: bool = False) -> Named:
         raise ValueError(f"{path}: cannot merge a {kind.__module__}.{kind.__name__}")
     else:
         for name, parameter in module.named_parameters(path, recurse=False):
-            yield name, whole(parameter)
+            yield name, whole(parameter, on_gpu)
         for name, child in module._modules.items():
             if child is not None:
-                yield from _walk(child, f"{path}.{name}", bare)
+                yield from _walk(child, f"{path}.{name}", bare, on_gpu)
 
 
 def _saved_module(wrapper: Any) -> Any:
@@ -243,14 +252,15 @@ def _product(b: Any, a: Any, experts: int) -> Any:
     return b.unflatten(1, (-1, experts)).permute(2, 0, 1) @ a.unflatten(0, (experts, -1))
 
 
-def whole(parameter: Any) -> Any:
+def whole(parameter: Any, on_gpu: bool = False) -> Any:
     if hasattr(parameter, "ds_id"):
         import deepspeed
 
         # Leaving the context would partition a parameter that someone else has gathered.
         absent = parameter.ds_status.name != "AVAILABLE"
         with deepspeed.zero.GatheredParameters([parameter], enabled=absent):
-            return parameter.detach().to("cpu", copy=True)
+            return parameter.detach().to(parameter.device if on_gpu else "cpu", copy=True)
     if hasattr(parameter, "full_tensor"):
-        return parameter.detach().full_tensor().cpu()
+        full = parameter.detach().full_tensor()
+        return full if on_gpu else full.cpu()
     return parameter.detach()

@@ -27,6 +27,20 @@ class Tensor:
     def __new__(cls, name: str, capsule: object, copy: bool) -> Tensor: ...
 
 @final
+class DeviceTensor:
+    @staticmethod
+    def share(name: str, capsule: object) -> DeviceTensor | None: ...
+
+@final
+class Intake:
+    @property
+    def gpu(self) -> int: ...
+    @property
+    def stream(self) -> int: ...
+    @property
+    def weight_bytes(self) -> int: ...
+
+@final
 class Engine:
     def __new__(
         cls, model: str, settings: Mapping[str, object], tensors: Sequence[Tensor] | None
@@ -44,8 +58,13 @@ class Engine:
         cache_salt: str | None,
         adapter: str | None,
     ) -> Batch: ...
+    def intake(self) -> Intake | None: ...
     def update_weights(
-        self, tensors: Sequence[Tensor], version: str | None, complete: bool
+        self,
+        tensors: Sequence[Tensor],
+        version: str | None,
+        complete: bool,
+        on_device: Sequence[DeviceTensor] = ...,
     ) -> None: ...
     def load_adapter_folder(self, name: str, folder: str) -> str: ...
     def load_adapter_tensors(self, name: str, config: str, tensors: Sequence[Tensor]) -> str: ...

@@ -16,8 +16,12 @@ _HOST = (1, 0)
 
 def import_tensors(weights: NamedTensors, *, stable: bool = False) -> list[_native.Tensor]:
     """`stable` promises that an iterator leaves each item's memory alone once it has moved on."""
-    stage = not (stable or isinstance(weights, Collection))
-    return [tensor for _, tensor in convert_each(weights, functools.partial(_import, stage=stage))]
+    convert = functools.partial(on_host, stage=not stable and may_reuse_memory(weights))
+    return [tensor for _, tensor in convert_each(weights, convert)]
+
+
+def may_reuse_memory(weights: NamedTensors) -> bool:
+    return not isinstance(weights, Collection)
 
 
 def convert_each(
@@ -39,28 +43,41 @@ def convert_each(
             raise ValueError(f"tensor {name!r}: {error}") from error
 
 
-def exportable(tensor: Any) -> Any:
-    """A DLPack tensor. One of torch's is then whole, and on the host."""
+def is_torch(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def gathered(tensor: Any) -> Any:
+    """A DLPack tensor. One of torch's is then whole, and detached."""
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"a {type(tensor).__name__} does not support DLPack")
-    if not ((torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor)):
+    if not is_torch(tensor):
         return tensor
     if tensor.is_meta:
         raise ValueError("it is on the meta device, and has no values")
-    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+
+
+def exportable(tensor: Any) -> Any:
+    """As `gathered`, and one of torch's is then on the host."""
+    tensor = gathered(tensor)
     # From a GPU, this copies on the current stream and waits for the copy.
-    return whole.detach().cpu()
+    return tensor.cpu() if is_torch(tensor) else tensor
 
 
-def _import(name: str, tensor: Any, stage: bool) -> _native.Tensor:
+def capsule_of(tensor: Any, **options: Any) -> object:
+    try:
+        return tensor.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:
+        # A producer from before DLPack 1.0.
+        return tensor.__dlpack__(**options)
+
+
+def on_host(name: str, tensor: Any, stage: bool) -> _native.Tensor:
+    """`stage` asks for a copy."""
     # What comes from a GPU is a copy already.
     tensor, stage = exportable(tensor), stage and not getattr(tensor, "is_cuda", False)
     if tensor.__dlpack_device__()[0] != _HOST[0]:
         capsule = tensor.__dlpack__(max_version=(1, 0), dl_device=_HOST, copy=True)
         return _native.Tensor(name, capsule, False)
-    try:
-        capsule = tensor.__dlpack__(max_version=(1, 0))
-    except TypeError:
-        # A producer from before DLPack 1.0.
-        capsule = tensor.__dlpack__()
-    return _native.Tensor(name, capsule, stage)
+    return _native.Tensor(name, capsule_of(tensor), stage)

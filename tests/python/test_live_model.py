@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from rollick import Engine, named_weights
+from rollick._live_model import iter_weights, parameter_addresses
 
 IDS = list(range(3, 30))
 FUSED_AND_ROUTER = ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"]
@@ -152,6 +153,8 @@ def test_fsdp2(tied, process_group):
         fully_shard(module, mesh=mesh)
     assert all(hasattr(parameter, "full_tensor") for parameter in model.parameters())
     assert_same(named_weights(model), expected)
+    assert_same(dict(iter_weights(model, on_gpu=True)), expected)
+    assert parameter_addresses(model) == set()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,6 +10,7 @@ use rollick::{ChatOptions, LoraFiles, PauseMode, SleepLevel, WeightUpdate};
 use serde_json::Value;
 
 use crate::batch::Batch;
+use crate::device::{DeviceTensor, Intake};
 use crate::error::{EngineError, from_adapter, from_engine, from_load};
 use crate::fork::ProcessLocal;
 use crate::request::{parse, requests, tokenizer, value_error};
@@ -116,15 +117,23 @@ impl Engine {
         py.detach(move || Batch::submit(&engine, requests))
     }
 
+    fn intake(&self) -> PyResult<Option<Intake>> {
+        Ok(self.open()?.intake().cloned().map(Intake))
+    }
+
+    #[pyo3(signature = (tensors, version, complete, on_device = Vec::new()))]
     fn update_weights(
         &self,
         py: Python<'_>,
         tensors: Vec<Bound<'_, Tensor>>,
         version: Option<String>,
         complete: bool,
+        on_device: Vec<Bound<'_, DeviceTensor>>,
     ) -> PyResult<()> {
         let update = WeightUpdate { tensors: share(&tensors), version, complete };
-        let control = py.detach(|| self.open()?.update_weights(update).map_err(from_engine))?;
+        let lent = on_device.iter().map(|tensor| tensor.get().0.clone()).collect();
+        let control =
+            py.detach(|| self.open()?.update_device_weights(update, lent).map_err(from_engine))?;
         until_done(py, control)
     }
 

@@ -52,7 +52,7 @@ pub fn share(tensors: &[Bound<'_, Tensor>]) -> Vec<NamedTensor> {
     tensors.iter().map(|tensor| tensor.get().0.clone()).collect()
 }
 
-fn dtype(dtype: DLDataType) -> PyResult<DType> {
+pub fn dtype(dtype: DLDataType) -> PyResult<DType> {
     match (dtype.code, dtype.bits, dtype.lanes) {
         (DLDataTypeCode::FLOAT, 32, 1) => Ok(DType::F32),
         (DLDataTypeCode::BFLOAT, 16, 1) => Ok(DType::Bf16),

@@ -35,7 +35,7 @@ class Policy:
     ) -> None:
         self._say_why = say_why
         # The base's checksums, and the fingerprint that it gave the engine.
-        self._base: tuple[dict[str, int], str] | None = None
+        self._base: tuple[dict[str, int] | None, str] | None = None
         settings = settings | {"weight_version": version}
         has_adapters, reason = _live_adapter.has_adapters(model), _engine_obstacle(settings)
         if reason or not has_adapters:
@@ -52,7 +52,7 @@ class Policy:
             return
         base = gather_base(model)
         self.engine = _LoraEngine.from_transformers(base, tokenizer, **settings)
-        self._base = _checksums(base), self.engine.fingerprint
+        self._base = _checksums(base, self.engine), self.engine.fingerprint
         # A merge would gather a second copy beside it.
         del base
         if self._load_adapter(model):
@@ -73,7 +73,8 @@ class Policy:
         if not self._load_adapter(model):
             return False
         # A script may edit the base, and a level 2 sleep drops it.
-        if ((checksums := _checksums(base)), engine.fingerprint) != self._base:
+        checksums = _checksums(base, engine)
+        if checksums is None or (checksums, engine.fingerprint) != self._base:
             engine.update_weights(base, version=version)
             self._base = checksums, engine.fingerprint
         engine.adapter_version = version
@@ -153,8 +154,14 @@ def _model_obstacle(model: Any) -> str | None:
     return None
 
 
-def _checksums(base: GatheredBase) -> dict[str, int]:
-    """Version counters would miss writes through `.data` and ZeRO's flat buffers."""
+def _checksums(base: GatheredBase, engine: Engine) -> dict[str, int] | None:
+    """Version counters would miss writes through `.data` and ZeRO's flat buffers.
+
+    None for a base on the engine's GPU, where an update is less work than a copy to the host.
+    """
+    intake = engine._native.intake()
+    if intake and all(weight.get_device() == intake.gpu for weight in base.weights.values()):
+        return None
     return {
         name: zlib.crc32(weight.cpu().reshape(-1).view(torch.uint8).numpy())
         for name, weight in base.weights.items()

@@ -12,7 +12,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny_models import save_tiny
+from tiny_models import HYBRID, MIXTURE, save_tiny
 from transformers import AutoModelForCausalLM
 
 from rollick import Engine, _gpu_update
@@ -22,7 +22,7 @@ EMULATED = DEVICE.startswith("cuda-emulator")
 # DLPack's names for CUDA, and for the emulator among its devices.
 CUDA, EMULATOR = 2, 2**31 - 1
 NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"
-MODELS = {"dense": {"head_dim": 64, "attention_bias": True, "tie_word_embeddings": True}}
+MODELS = {"dense": {"attention_bias": True}, "mixture": MIXTURE, "hybrid": HYBRID}
 
 only_emulated = pytest.mark.skipif(not EMULATED, reason="it needs the emulator's stand-ins")
 
@@ -92,7 +92,8 @@ def via_host(monkeypatch):
 
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request, tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp(request.param), **MODELS[request.param])
+    config = MODELS[request.param] | {"head_dim": 64, "tie_word_embeddings": True}
+    return save_tiny(tmp_path_factory.mktemp(request.param), **config)
 
 
 def start(folder, **settings):

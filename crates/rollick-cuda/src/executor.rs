@@ -98,7 +98,7 @@ pub(crate) struct CudaExecutor {
     model: ModelConfig,
     config: CudaConfig,
     capacity: Capacity,
-    weights: Weights,
+    pub weights: Weights,
     awake: Option<Awake>,
     drafter: Option<Drafter>,
     /// Each slot's, to size its records.

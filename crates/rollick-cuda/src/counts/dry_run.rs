@@ -2,6 +2,9 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
+
+use rollick_model::IntakeStream;
 
 use crate::CudaError;
 use crate::gpu::{Call, Copier, DevicePtr, Gpu, Graph, Launch, Memory, Properties, Span};
@@ -70,6 +73,10 @@ impl Gpu for DryRun {
 
     fn copier(&mut self) -> Result<Box<dyn Copier>, CudaError> {
         Ok(Box::new(NoCopier))
+    }
+
+    fn intake(&self) -> (i32, Arc<dyn IntakeStream>) {
+        unreachable!("a dry run takes no updates")
     }
 
     fn launch(&mut self, launch: &Launch, _: &[u8]) -> Done {

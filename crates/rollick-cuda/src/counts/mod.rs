@@ -7,7 +7,7 @@ mod launches;
 
 use crate::{CudaConfig, KvSize};
 
-fn config(max_num_seqs: usize, max_model_len: usize) -> CudaConfig {
+pub(crate) fn config(max_num_seqs: usize, max_model_len: usize) -> CudaConfig {
     CudaConfig {
         max_num_seqs,
         max_model_len,

@@ -6,10 +6,13 @@ use bytemuck::cast_slice;
 use half::{bf16, f16};
 use rollick_model::DType::{Bf16, F16, F32};
 use rollick_model::testing::{TinyModel, hybrid, mixture};
-use rollick_model::{DType, DeviceTensor, Digests, Form, Model, NamedTensor, Tensor};
+use rollick_model::{
+    DType, DeviceTensor, Digests, Form, Model, ModelExecutor, NamedTensor, Tensor,
+};
 use serde_json::{Value, json};
 
 use super::*;
+use crate::executor::CudaExecutor;
 use crate::gpu::{self, DevicePtr, Target, ThreadOrder};
 
 /// The GPU if `ROLLICK_TEST_DEVICE` is `cuda`, and otherwise the emulator in both orders.
@@ -327,4 +330,34 @@ fn an_update_needs_only_the_stated_memory_and_changes_nothing_without_it() {
             bench.update(&[], on_device).unwrap();
         }
     }
+}
+
+#[test]
+fn a_wake_that_fails_keeps_the_weights_that_an_update_left_on_the_device() {
+    let config = json!({"head_dim": 64});
+    let mut bench = Bench::new(emulator(), &config);
+    let (_, tensors) = random(&config, F32, 1);
+    bench.update(&tensors, Vec::new()).unwrap();
+    // Emulators share the host's memory, so the other can read these.
+    let on_device = bench.on_device(&tensors);
+    let expected = bench.packed();
+
+    let Model { schema, weights } = &bench.model;
+    let sizes = crate::counts::config(1, 64);
+    let mut executor =
+        CudaExecutor::new(emulator(), &schema.config, &schema.decoder(weights), &sizes).unwrap();
+    executor.sleep(false).unwrap();
+    let update = schema.check_update(Vec::new(), on_device, true).unwrap();
+    let mut device = executor.device_weights().unwrap();
+    device.reserve(false).unwrap();
+    device.write(&schema.decoder_on_device(&update)).unwrap();
+    drop(device);
+
+    let free = executor.gpu.memory().unwrap().free;
+    executor.gpu.alloc(free).unwrap();
+    assert!(executor.wake().is_err());
+    // That freed all of the emulator's memory, this test's too.
+    executor.wake().unwrap();
+    let start = executor.weights.start().unwrap();
+    assert!(executor.gpu.read(start, expected.len()).unwrap() == expected);
 }

@@ -3,8 +3,13 @@
 mod driver;
 #[cfg(feature = "emulator")]
 mod emulator;
+mod joined;
+mod source;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rollick_model::IntakeStream;
 
 use crate::CudaError;
 
@@ -91,6 +96,7 @@ pub(crate) trait Gpu {
     fn properties(&self) -> &Properties;
     fn memory(&self) -> Result<Memory, CudaError>;
     /// Only the emulator counts.
+    #[cfg_attr(not(test), allow(dead_code))]
     fn traffic(&self) -> Option<Traffic> {
         None
     }
@@ -116,6 +122,8 @@ pub(crate) trait Gpu {
     }
     /// A second stream, for the memory allocated so far. It does not wait for this one.
     fn copier(&mut self) -> Result<Box<dyn Copier>, CudaError>;
+    /// The ordinal by which DLPack names this GPU, and a stream for its producers.
+    fn intake(&self) -> (i32, Arc<dyn IntakeStream>);
 
     /// `params` is the kernel's one argument, a struct.
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError>;

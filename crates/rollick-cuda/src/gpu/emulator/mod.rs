@@ -2,6 +2,7 @@
 //! counts on anything earlier fails here too.
 
 mod copier;
+mod intake;
 mod machine;
 #[cfg(test)]
 mod tests;
@@ -10,9 +11,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use rollick_model::IntakeStream;
+
 use self::machine::{Checked, Kernel, Machine};
 use super::{
-    Call, Copier, DevicePtr, Gpu, Graph, Launch, Memory, Properties, ThreadOrder, Traffic,
+    Call, Copier, DevicePtr, Gpu, Graph, Launch, Memory, Properties, ThreadOrder, Traffic, source,
 };
 use crate::CudaError;
 
@@ -49,6 +52,12 @@ pub(super) struct Emulator {
 
 impl Emulator {
     pub fn open(order: ThreadOrder) -> Result<Self, CudaError> {
+        if source::swapped_folder().is_some() {
+            return Err(CudaError::Unusable(format!(
+                "{} swaps kernels only on a GPU, as the emulator's are built in; unset it",
+                source::VARIABLE
+            )));
+        }
         Self::with_kernels(order, machine::rollick_emulator_kernels())
     }
 
@@ -193,6 +202,10 @@ impl Gpu for Emulator {
             staging: Vec::new(),
             copied: self.copied.clone(),
         }))
+    }
+
+    fn intake(&self) -> (i32, Arc<dyn IntakeStream>) {
+        (intake::ORDINAL, Arc::new(intake::NoStream))
     }
 
     fn launch(&mut self, launch: &Launch, params: &[u8]) -> Result<(), CudaError> {

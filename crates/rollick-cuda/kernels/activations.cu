@@ -94,7 +94,8 @@ struct Operand {
         }
         const bool live = i < group.count && row.is_live();
         const u32 out = groups ? own : group.first + min(i, group.count - 1);
-        return TileRow{out, row.position, live ? row.place : NONE, live ? row.adapter : NONE, factor};
+        return TileRow{out, row.position, live ? row.place : NONE, live ? row.adapter : NONE,
+                       factor};
     }
 };
 

@@ -1,9 +1,9 @@
 // Causal attention over paged KV.
 //
 // A query is one head of one row. Its result is a running softmax over each segment of the context,
-// and then the merge of those segments in order. Segments and their steps lie at absolute positions,
-// and one that a query does not see leaves it untouched. So it changes no bit which queries share a
-// block, or whether a block takes all of their segments (prefill) or one (decode).
+// and then the merge of those segments in order. Segments and their steps lie at absolute
+// positions, and one that a query does not see leaves it untouched. So it changes no bit which
+// queries share a block, or whether a block takes all of their segments (prefill) or one (decode).
 
 constexpr u32 SEGMENT = 256, STEP = 2 * BLOCK_SIZE;
 
@@ -67,8 +67,7 @@ DEVICE void write_attended(const AttentionParams& p, u64 row, u32 column, float 
 }
 
 // Brings a task's keys and values into shared memory, a step at a time.
-template <u32 D, u32 THREADS> struct KvPipeline {
-    static constexpr u32 STAGES = D > 128 ? 3 : 4;
+template <u32 D, u32 THREADS, u32 STAGES> struct KvPipeline {
     // In vectors, for one KV block.
     static constexpr u32 KEYS = 2 * D, BOTH = 4 * D;
 
@@ -96,14 +95,16 @@ template <u32 D, u32 THREADS> struct KvPipeline {
     DEVICE void wait(u32 step) const {
         copy_wait<STAGES - 2>();
         if (step == last / STEP) {
-            // Past the last token, a block holds whatever it held before. Zero times that may be NaN.
+            // Past the last token, a block holds whatever it held before. Zero times that may be
+            // NaN.
             ROLLED
             for (u32 i = threadIdx.x; i < 2 * BOTH; i += THREADS) {
                 if (i % BOTH < KEYS) continue;
                 Vec4 values = stage(step)[i];
                 UNROLL
                 for (u32 w = 0; w < 4; w++) {
-                    const u32 position = step * STEP + i / BOTH * BLOCK_SIZE + w % 2 * 8 + i % 4 * 2;
+                    const u32 position =
+                        step * STEP + i / BOTH * BLOCK_SIZE + w % 2 * 8 + i % 4 * 2;
                     values.w[w] &= position < last ? ~0u : position == last ? 0xffffu : 0;
                 }
                 stage(step)[i] = values;
@@ -113,20 +114,25 @@ template <u32 D, u32 THREADS> struct KvPipeline {
     }
 };
 
-// A warp's 16 queries within one segment, with V of their D values. A lane has a part of two of them.
+// A warp's 16 queries within one segment, with V of their D values. A lane has a part of two of
+// them.
 template <u32 D, u32 V> struct Softmax {
     float sums[V / 16][2][4] = {}, totals[2] = {};
     float maxima[2] = {negative_infinity(), negative_infinity()};
 
     // `distances` are from the step's first token to the lane's two queries.
-    DEVICE void take_step(const AttentionParams& p, const u32 (&queries)[D / 16][4],
-                          const Vec4* stage, u32 first_value, const u32 (&distances)[2]) {
+    template <class Queries>
+    DEVICE void take_step(const AttentionParams& p, Queries queries, const Vec4* stage,
+                          u32 first_value, const u32 (&distances)[2]) {
         constexpr u32 KEYS = 2 * D, BOTH = 4 * D;
         stage += threadIdx.x % WARP;
         float scores[2][2][4] = {};
         UNROLL
-        for (u32 i = 0; i < 2 * D / 16; i++)
-            mma_fragment(scores[i % 2], queries[i / 2], stage[i % 2 * BOTH + i / 2 * WARP]);
+        for (u32 i = 0; i < D / 16; i++) {
+            const Vec4 left = queries(i);
+            mma_fragment(scores[0], left.w, stage[i * WARP]);
+            mma_fragment(scores[1], left.w, stage[BOTH + i * WARP]);
+        }
 
         u32 weights[2][4];
         UNROLL
@@ -135,8 +141,10 @@ template <u32 D, u32 V> struct Softmax {
             UNROLL
             for (u32 i = 0; i < 8; i++) {
                 // A later token's distance wraps around.
-                const bool seen = distances[q] - (i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2) < p.window;
-                x[i] = seen ? scores[i / 4][i / 2 % 2][2 * q + i % 2] * p.scale : negative_infinity();
+                const bool seen =
+                    distances[q] - (i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2) < p.window;
+                x[i] =
+                    seen ? scores[i / 4][i / 2 % 2][2 * q + i % 2] * p.scale : negative_infinity();
                 best = fmaxf(best, x[i]);
             }
             best = warp_reduce<4>(best, Max{});
@@ -162,10 +170,13 @@ template <u32 D, u32 V> struct Softmax {
     }
 };
 
-// One warp has no registers for all the sums of a wide head, so two take the same queries.
+// One warp has no registers for all the sums of a wide head, so two take the same queries. In
+// prefill they have none for those queries either, which then take the place of a stage.
 template <u32 D, u32 WARPS, bool PREFILL>
 DEVICE void attend(const AttentionParams& p, const Task task) {
     constexpr u32 HALVES = D > 128 ? 2 : 1, V = D / HALVES;
+    constexpr bool PARKS_QUERIES = PREFILL && D > 128;
+    constexpr u32 STAGES = (D > 128 ? 3 : 4) - PARKS_QUERIES;
     const u32 warp = threadIdx.x / WARP / HALVES, first_value = threadIdx.x / WARP % HALVES * V;
     const u32 lane = threadIdx.x % WARP, kv_head = blockIdx.y, group = p.heads / p.kv_heads;
     // Queries past the task's end repeat its last.
@@ -183,34 +194,42 @@ DEVICE void attend(const AttentionParams& p, const Task task) {
         if (begin > last) return;
     }
 
-    using Pipeline = KvPipeline<D, WARPS * WARP>;
+    using Pipeline = KvPipeline<D, WARPS * WARP, STAGES>;
     const Pipeline pipeline{p.cache + kv_head * 4 * D, p.tables + first_row.table,
                             p.kv_heads * 4 * D, last};
     // The block's last task may still be reading.
     __syncthreads();
     ROLLED
-    for (u32 i = 0; i < Pipeline::STAGES - 1; i++) pipeline.fetch(begin / STEP + i);
+    for (u32 i = 0; i < STAGES - 1; i++) pipeline.fetch(begin / STEP + i);
 
     const u32 upper = 16 * warp + lane / 4;
     const bool has_queries = 16 * warp < task.count;
-    u32 queries[D / 16][4], positions[2];
+    Vec4 held[D / 16];
+    u32 positions[2];
     UNROLL
     for (u32 q = 0; q < 2; q++) {
         const u64 row = row_of(upper + 8 * q);
         const u32* own = p.queries + (row * p.heads + head_of(upper + 8 * q)) * (D / 2) + lane % 4;
         positions[q] = p.rows[row].position;
         UNROLL
-        for (u32 i = 0; i < D / 8; i++) queries[i / 2][i % 2 * 2 + q] = own[4 * i];
+        for (u32 i = 0; i < D / 8; i++) held[i / 2].w[i % 2 * 2 + q] = own[4 * i];
     }
+    Vec4* parked = shared_memory<Vec4>() + STAGES * 2 * Pipeline::BOTH + warp * 2 * D + lane;
+    if (PARKS_QUERIES && first_value == 0) {
+        UNROLL
+        for (u32 i = 0; i < D / 16; i++) parked[i * WARP] = held[i];
+    }
+    auto queries = [&](u32 i) { return PARKS_QUERIES ? parked[i * WARP] : held[i]; };
     auto take_segment = [&](u32 segment) {
         Softmax<D, V> softmax;
         const u32 end = min(last, segment * SEGMENT + SEGMENT - 1) / STEP;
         ROLLED
         for (u32 step = max(begin, segment * SEGMENT) / STEP; step <= end; step++) {
             pipeline.wait(step);
-            pipeline.fetch(step + Pipeline::STAGES - 1);
+            pipeline.fetch(step + STAGES - 1);
             const u32 distances[2] = {positions[0] - step * STEP, positions[1] - step * STEP};
-            if (has_queries) softmax.take_step(p, queries, pipeline.stage(step), first_value, distances);
+            if (has_queries)
+                softmax.take_step(p, queries, pipeline.stage(step), first_value, distances);
         }
         UNROLL
         for (u32 q = 0; q < 2; q++) softmax.totals[q] = warp_reduce<4>(softmax.totals[q], Sum{});
@@ -288,9 +307,11 @@ KERNEL(merge_segments, AttentionParams, 128) {
     Merge merge;
     float sums[4] = {};
     UNROLL_BY_4
-    for (u64 at = row.partials + first_visible(row.position, p.window) / SEGMENT; at <= last; at++) {
+    for (u64 at = row.partials + first_visible(row.position, p.window) / SEGMENT; at <= last;
+         at++) {
         const Float2 mass = p.partial_masses[at * p.heads + head];
-        const Float4 part = ((const Float4*)p.partial_sums)[(at * p.heads * p.head_dim + column) / 4];
+        const Float4 part =
+            ((const Float4*)p.partial_sums)[(at * p.heads * p.head_dim + column) / 4];
         merge.begin_segment(mass.x[0], mass.x[1]);
         UNROLL
         for (u32 i = 0; i < 4; i++) merge.add(sums[i], part.x[i]);

@@ -72,7 +72,8 @@ DEVICE float exp_fast(float x) { return exp2_fast(x * LOG2_E); }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exp_fast(-x)); }
 DEVICE float silu(float x) { return x / (1.0f + exp_fast(-x)); }
 
-// What an RMS norm multiplies by. An overflow gives NaN and not zero, so that it reaches the logits.
+// What an RMS norm multiplies by. An overflow gives NaN and not zero, so that it reaches the
+// logits.
 DEVICE float inverse_rms(float squares, u32 size, float eps) {
     return squares <= FLOAT_MAX ? 1.0f / sqrtf(squares / size + eps) : as_float(0x7fc00000u);
 }

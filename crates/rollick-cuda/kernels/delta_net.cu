@@ -1,8 +1,8 @@
 // A DeltaNet layer, from its projections to the input of its last product. All of it is f32.
 //
 // Prefill takes the same steps as decode, a token at a time: the chunked formula would round by
-// chunk. The columns of a state are independent, so each stays in the registers of eight lanes while
-// all of a chunk's tokens pass.
+// chunk. The columns of a state are independent, so each stays in the registers of eight lanes
+// while all of a chunk's tokens pass.
 
 // Keys are padded to this size, and values to whole strips.
 constexpr u32 KEY_DIM = 128, STRIP = 16;
@@ -57,7 +57,8 @@ struct DeltaParams {
 
     DEVICE float* unit(const Row& row, u32 index) const {
         const u32 page = (first_unit + index) / block_units;
-        const u64 block = page % cache_layers * (u64)cache_blocks + tables[row.state + page / cache_layers];
+        const u64 block =
+            page % cache_layers * (u64)cache_blocks + tables[row.state + page / cache_layers];
         return cache + (block * block_units + (first_unit + index) % block_units) * UNIT;
     }
     DEVICE float& history(const Row& row, u32 position, u32 channel) const {
@@ -111,7 +112,8 @@ KERNEL(delta_prepare, DeltaParams, 128) {
     if (lane != 0) return;
     const float* gates = p.gates + (u64)row * p.gate_stride + p.value_heads * p.value_dim + head;
     out[width] = sigmoid(gates[0]);
-    out[width + 1] = exp_fast(p.decay_rate[head] * softplus(gates[p.value_heads] + p.dt_bias[head]));
+    out[width + 1] =
+        exp_fast(p.decay_rate[head] * softplus(gates[p.value_heads] + p.dt_bias[head]));
 }
 
 // What a strip needs of one token.
@@ -125,7 +127,7 @@ constexpr u32 DELTA_BATCH = 8, DELTA_VECTORS = sizeof(DeltaToken) / 16;
 // Updates this lane's share of a column, and returns what the query reads from the column.
 DEVICE float delta_rule(Float4 (&state)[4], const DeltaToken& token) {
     const u32 part = threadIdx.x % 8;
-    auto column_sum = [](const float(&x)[4]) {
+    auto column_sum = [](const float (&x)[4]) {
         return warp_reduce<8>((x[0] + x[1]) + (x[2] + x[3]), Sum{});
     };
     Float4 key[4];
@@ -137,7 +139,8 @@ DEVICE float delta_rule(Float4 (&state)[4], const DeltaToken& token) {
         for (u32 j = 0; j < 4; j++) recalled[j] = fmaf(key[i].x[j], state[i].x[j], recalled[j]);
     }
     const float decay = token.decay;
-    const float change = (token.values[threadIdx.x / 8] - column_sum(recalled) * decay) * token.strength;
+    const float change =
+        (token.values[threadIdx.x / 8] - column_sum(recalled) * decay) * token.strength;
     UNROLL
     for (u32 i = 0; i < 4; i++) {
         const Float4 query = token.query[8 * i + part];
@@ -157,15 +160,18 @@ KERNEL(delta_recur, DeltaParams, 128) {
     if (!row.is_live()) return;
     const u32 head = blockIdx.y / p.strips(), strip = blockIdx.y % p.strips();
     const u32 key_head = head / (p.value_heads / p.key_heads);
-    auto batch_at = [](u32 first) { return shared_memory<DeltaToken>() + first % (2 * DELTA_BATCH); };
+    auto batch_at = [](u32 first) {
+        return shared_memory<DeltaToken>() + first % (2 * DELTA_BATCH);
+    };
     auto fetch = [&](u32 first) {
         for (u32 i = threadIdx.x; i < DELTA_BATCH * DELTA_VECTORS; i += blockDim.x) {
             const u32 token = first + i / DELTA_VECTORS, at = 4 * (i % DELTA_VECTORS);
             if (token >= chunk.count) break;
             const float* values = p.values_of(chunk.first + token, head);
-            const float* from = at < 2 * KEY_DIM           ? p.keys_of(chunk.first + token, key_head) + at
-                                : at < 2 * KEY_DIM + STRIP ? values + strip * STRIP + at - 2 * KEY_DIM
-                                                           : values + p.strips() * STRIP;
+            const float* from = at < 2 * KEY_DIM ? p.keys_of(chunk.first + token, key_head) + at
+                                : at < 2 * KEY_DIM + STRIP
+                                    ? values + strip * STRIP + at - 2 * KEY_DIM
+                                    : values + p.strips() * STRIP;
             copy_async((Vec4*)batch_at(first) + i, from, true);
         }
         copy_commit();
@@ -191,7 +197,8 @@ KERNEL(delta_recur, DeltaParams, 128) {
 
     // The convolution has run, so the chunk's blocks can now keep its last inputs.
     const u32 kept = min(chunk.count, p.taps - 1), channels = p.channels();
-    for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < kept * channels; i += gridDim.y * blockDim.x) {
+    for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < kept * channels;
+         i += gridDim.y * blockDim.x) {
         const u32 token = chunk.count - kept + i / channels;
         p.history(row, row.position + token, i % channels) =
             p.qkv[(u64)(chunk.first + token) * p.qkv_stride + i % channels];
@@ -200,13 +207,16 @@ KERNEL(delta_recur, DeltaParams, 128) {
 
 // A warp norms and gates one head of one row.
 KERNEL(delta_gate, DeltaParams, 128) {
-    const u32 lane = threadIdx.x % WARP, head = blockIdx.y * (blockDim.x / WARP) + threadIdx.x / WARP;
+    const u32 lane = threadIdx.x % WARP,
+              head = blockIdx.y * (blockDim.x / WARP) + threadIdx.x / WARP;
     const u64 row = blockIdx.x;
     if (!p.rows[row].is_live() || head >= p.value_heads) return;
-    const float *x = p.values_of(row, head), *z = p.gates + row * p.gate_stride + head * p.value_dim;
+    const float *x = p.values_of(row, head),
+                *z = p.gates + row * p.gate_stride + head * p.value_dim;
     float squares = 0.0f;
     for (u32 d = lane; d < p.value_dim; d += WARP) squares = fmaf(x[d], x[d], squares);
     const float scale = inverse_rms(warp_reduce<WARP>(squares, Sum{}), p.value_dim, p.eps);
     for (u32 d = lane; d < p.value_dim; d += WARP)
-        p.out[row * p.out_stride + head * p.value_dim + d] = to_bf16(x[d] * scale * p.norm[d] * silu(z[d]));
+        p.out[row * p.out_stride + head * p.value_dim + d] =
+            to_bf16(x[d] * scale * p.norm[d] * silu(z[d]));
 }

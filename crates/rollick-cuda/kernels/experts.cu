@@ -38,8 +38,10 @@ DEVICE void choose_experts(const RouteParams& p, u32 row) {
         least = next + 1;
         const u32 id = (u32)next, lower = warp_reduce<WARP>((u32)(own < id), Sum{});
         if (k == 0) best = logits[id];
-        if (lane == k) own = id, place = lower;
-        else place += id < own;
+        if (lane == k)
+            own = id, place = lower;
+        else
+            place += id < own;
     }
     float total = 0.0f;
     for (u32 id = lane; id < p.experts; id += WARP) total += exp_fast(logits[id] - best);

@@ -55,8 +55,10 @@ DEVICE void place_head(const Rope& p, const float* x, u32 head, u32 row, u32 pos
     }
     auto normed = [&](u32 d) { return clipped(weight ? x[d] * scale * weight[d] : x[d]); };
     auto store = [&](u32 d, float value) {
-        if (is_query) p.queries[((u64)row * p.heads + head) * size + d] = to_bf16(value);
-        else keys[d / 16 * FRAGMENT + fragment_index(token, d % 16)] = to_bf16(value);
+        if (is_query)
+            p.queries[((u64)row * p.heads + head) * size + d] = to_bf16(value);
+        else
+            keys[d / 16 * FRAGMENT + fragment_index(token, d % 16)] = to_bf16(value);
     };
     const u32 half = p.turned / 2;
     const float* angles = p.angles + (u64)position * p.turned;

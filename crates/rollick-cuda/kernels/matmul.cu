@@ -1,8 +1,9 @@
 // Rows of activations times a packed matrix, on the tensor cores.
 //
-// The matrix's shape cuts its inputs into slices. An output is one chain of `mma`s along each slice,
-// and then the sum of the slices in order. A large step gives a block all the slices of its tile, and
-// a small one gives each slice a block. Neither that nor the number of rows in a tile changes a bit.
+// The matrix's shape cuts its inputs into slices. An output is one chain of `mma`s along each
+// slice, and then the sum of the slices in order. A large step gives a block all the slices of its
+// tile, and a small one gives each slice a block. Neither that nor the number of rows in a tile
+// changes a bit.
 
 struct MatmulParams {
     Operand operand;
@@ -20,7 +21,8 @@ struct MatmulParams {
     u32 slice_stages;
     u32 blocks_per_tile;  // One, or the number of slices.
 };
-// STORE writes f32. Under the gates a fragment is 8 gates and their 8 values, and the result is bf16.
+// STORE writes f32. Under the gates a fragment is 8 gates and their 8 values, and the result is
+// bf16.
 constexpr u32 STORE = 0, ADD = 1, ROTATE = 2, SILU_GATE = 3, GELU_GATE = 4;
 
 // The inputs in one stage of the pipeline.
@@ -95,7 +97,7 @@ DEVICE bool join_slices(const MatmulParams& p, bool has_rows, float (&totals)[SQ
     if (has_rows) {
         UNROLL
         for (u32 i = 0; i < 2 * SQUARES; i++) {
-            float(&x)[4] = totals[i / 2][i % 2];
+            float (&x)[4] = totals[i / 2][i % 2];
             *place(slice, i) = Float4{{x[0], x[1], x[2], x[3]}};
             x[0] = x[1] = x[2] = x[3] = 0.0f;
         }
@@ -161,7 +163,7 @@ template <u32 WARPS_M, u32 M, u32 STAGES, bool SLICED> DEVICE void matmul(const 
     }
     if (threadIdx.x < ROWS) rows[threadIdx.x] = operand.describe(group, threadIdx.x);
 
-    auto multiply = [&](u32 from_stage, u32 to_stage, float (&sums)[M * N][2][4]) {
+    auto multiply = [&](u32 from_stage, u32 to_stage, float (&sums)[M* N][2][4]) {
         ROLLED
         for (u32 stage = from_stage; stage < to_stage; stage++) {
             copy_wait<STAGES - 2>();
@@ -213,7 +215,8 @@ template <u32 WARPS_M, u32 M, u32 STAGES, bool SLICED> DEVICE void matmul(const 
         UNROLL
         for (u32 j = 0; j < 2 * M; j++) {
             const u32 row = warp_row + 8 * j + lane / 4;
-            const float *sum = totals[j / 2 * N + i / 2][i % 2] + j % 2 * 2, scale = rows[row].scale;
+            const float *sum = totals[j / 2 * N + i / 2][i % 2] + j % 2 * 2,
+                        scale = rows[row].scale;
             *(Float2*)(results[row].x + column) =
                 Float2{{fmaf(sum[0], scale, shift.x[0]), fmaf(sum[1], scale, shift.x[1])}};
         }
@@ -234,7 +237,7 @@ constexpr u32 WIDE_BLOCKS = 1;
 #endif
 
 // Named by their rows. src/tiling.rs lists the same shapes.
-KERNEL(matmul_16, MatmulParams, 128) { matmul<1, 1, 4, true>(p); }
+KERNEL(matmul_16, MatmulParams, 128, 3) { matmul<1, 1, 4, true>(p); }
 KERNEL(matmul_64, MatmulParams, 256, 2) { matmul<2, 2, 4, true>(p); }
 KERNEL(matmul_128, MatmulParams, 256, WIDE_BLOCKS) { matmul<2, 4, 3, false>(p); }
 KERNEL(matmul_128_sliced, MatmulParams, 256, 1) { matmul<2, 4, 3, true>(p); }

@@ -49,7 +49,8 @@ DEVICE bool pool_bins(u64* pool, u32* ticket, u32 blocks) {
     }
     if (!is_last_to_arrive(ticket, blocks)) return false;
     UNROLL_BY_4
-    for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x) set_bin(bin, load_coherent(pool + bin));
+    for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x)
+        set_bin(bin, load_coherent(pool + bin));
     for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x) pool[bin] = 0;
     __syncthreads();
     return true;

@@ -1,8 +1,8 @@
 // The selector. It follows the CPU's rules step for step.
 //
 // A row goes through a few passes over its logits. In a large batch one block makes them all. In a
-// small one, each launch shares a row's next pass among several blocks, and the last to arrive draws
-// the conclusion. That block makes alone whatever passes are left after the last launch.
+// small one, each launch shares a row's next pass among several blocks, and the last to arrive
+// draws the conclusion. That block makes alone whatever passes are left after the last launch.
 
 constexpr u32 SURVEY = 0, TOP_K = 1, TOP_P = 2, WEIGH = 3, RANK = 4, FINISHED = 5;
 
@@ -138,20 +138,23 @@ struct Selector {
         });
         best = block_reduce(best, Min{});
         const u64 best_edited = edits() ? block_reduce(edit(share), Min{}) : best;
-        if (threadIdx.x == 0) set_bin(2 * share.part, best), set_bin(2 * share.part + 1, best_edited);
+        if (threadIdx.x == 0)
+            set_bin(2 * share.part, best), set_bin(2 * share.part + 1, best_edited);
     }
 
     // The nucleus ends at the least logit whose strictly likelier tokens hold under `top_p`.
     DEVICE void add_masses(Share share) const {
         const Distribution of = drawn();
-        // The total is at least one, so the tokens under this are all outside the nucleus. They would
-        // only crowd the atomics.
+        // The total is at least one, so the tokens under this are all outside the nucleus. They
+        // would only crowd the atomics.
         const u64 negligible = (u64)(0.99 * (1.0 - slot().top_p) * MASS_OF_ONE / of.size);
         u64 outside = 0;
         of.for_each(share, [&](u32, float logit) {
             const u64 mass = of.mass(logit);
-            if (mass < negligible) outside += mass;
-            else at.search.add(key_of(logit), mass);
+            if (mass < negligible)
+                outside += mass;
+            else
+                at.search.add(key_of(logit), mass);
         });
         // The first pass gives the total too. No key's first digit is this high.
         if (at.search.is_first_pass()) add_to_bin(BINS - 1 - threadIdx.x, outside);
@@ -192,10 +195,12 @@ struct Selector {
     DEVICE void conclude(u32 parts) {
         if (at.pass == SURVEY) {
             auto best = [&](u32 bin) {
-                return block_reduce(threadIdx.x < parts ? bin_at(2 * threadIdx.x + bin) : ~0ull, Min{});
+                return block_reduce(threadIdx.x < parts ? bin_at(2 * threadIdx.x + bin) : ~0ull,
+                                    Min{});
             };
             const u64 raw = best(0), edited = best(1);
-            at.raw_max = logit_of(raw >> 32), at.max = logit_of(edited >> 32), at.floor = -FLOAT_MAX;
+            at.raw_max = logit_of(raw >> 32), at.max = logit_of(edited >> 32),
+            at.floor = -FLOAT_MAX;
             at.id = picks() ? (u32)edited : output.target;
             if (at.raw_max > FLOAT_MAX) return finish(Record{NOT_FINITE, 0, 0.0f, 0, 0});
         } else if (at.pass == TOP_K || at.pass == TOP_P) {
@@ -218,7 +223,8 @@ struct Selector {
             const Distribution of = reported();
             const u32 rank = (u32)bin_at(0), count = output.top_logprobs;
             const u32 listed = count ? list_top(of, at.total, count, record() + RECORD_WORDS) : 0;
-            return finish(Record{DONE, at.id, logprob_of(of, at.total, of.logits[at.id]), rank, listed});
+            return finish(
+                Record{DONE, at.id, logprob_of(of, at.total, of.logits[at.id]), rank, listed});
         }
         move_on();
     }
@@ -268,7 +274,8 @@ KERNEL(select_tokens, SelectParams, 512) {
     const Output output = p.outputs[blockIdx.x];
     const Row& row = p.rows[output.row];
     if (output.kind == PADDING || !row.is_live()) return;
-    Selector selector{p, output, (u32)row.slot, p.is_first_launch ? Progress{} : p.progress[blockIdx.x]};
+    Selector selector{p, output, (u32)row.slot,
+                      p.is_first_launch ? Progress{} : p.progress[blockIdx.x]};
     Share share{blockIdx.y, gridDim.y};
     while (selector.at.pass != FINISHED) {
         clear_bins();

@@ -368,18 +368,17 @@ def test_lora_on_a_tied_head_can_be_merged(tmp_path, settings, trained):
             assert_close(scores(engine), logprobs(model, IDS)[0])
 
 
-def test_lora_is_merged_for_an_engine_on_a_gpu(make, monkeypatch, caplog):
+def test_an_engine_on_a_gpu_takes_the_adapter_unmerged(make, monkeypatch, caplog):
     asked, start = {}, rollick.Engine.from_transformers
 
     def start_on_the_cpu(model, tokenizer, **settings):
         asked.update(settings)
-        return start(model, tokenizer, threads=1)
+        return start(model, tokenizer, **settings | {"device": "cpu", "threads": 1})
 
     monkeypatch.setattr(rollick.Engine, "from_transformers", start_on_the_cpu)
     trainer = make(rollout=Rollout(device="cuda"), **lora())
     trainer.train()
-    [said] = reasons(caplog)
-    assert "GPU" in said and asked.keys() == {"device", "weight_version"}
+    assert not reasons(caplog) and asked["device"] == "cuda" and asked["enable_lora"]
     assert_no_gap(trainer, 3)
 
 

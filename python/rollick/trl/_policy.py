@@ -37,7 +37,8 @@ class Policy:
         # The base's checksums, and the fingerprint that it gave the engine.
         self._base: tuple[dict[str, int] | None, str] | None = None
         settings = settings | {"weight_version": version}
-        has_adapters, reason = _live_adapter.has_adapters(model), _engine_obstacle(settings)
+        has_adapters = _live_adapter.has_adapters(model)
+        reason = None if settings.get("enable_lora", True) else "enable_lora is off"
         if reason or not has_adapters:
             self.engine = Engine.from_transformers(model, tokenizer, **settings)
             if reason and has_adapters:
@@ -132,15 +133,6 @@ def _relabelled(output: RequestOutput, labels: dict[str, str]) -> RequestOutput:
         spans = completion.weight_versions
         spans[:] = [replace(span, version=labels.get(span.version, span.version)) for span in spans]
     return output
-
-
-def _engine_obstacle(settings: dict[str, Any]) -> str | None:
-    if not settings.get("enable_lora", True):
-        return "enable_lora is off"
-    # If adapters were asked for, the engine's own refusal is the answer.
-    if not (settings["device"].startswith("cpu") or settings.get("enable_lora")):
-        return "an engine on a GPU takes no adapters"
-    return None
 
 
 def _model_obstacle(model: Any) -> str | None:

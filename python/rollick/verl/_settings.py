@@ -87,8 +87,6 @@ def engine_settings(config: Any, model_config: Any, has_gpu: bool) -> dict[str, 
     if rank := _adapter_rank(model_config):
         settings |= {"enable_lora": True, "max_lora_rank": rank}
     if not overrides.get("device", settings["device"]).startswith("cpu"):
-        if rank:
-            raise ValueError("Rollick needs actor_rollout_ref.model.lora.merge=True on a GPU")
         if config.dtype != "bfloat16":
             raise ValueError(
                 f"Rollick needs actor_rollout_ref.rollout.dtype=bfloat16 on a GPU, "

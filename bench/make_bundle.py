@@ -14,10 +14,11 @@ BENCH = Path(__file__).resolve().parent
 ROOT = BENCH.parent
 MOST_MIB = 50
 PYTHONS = ["3.11", "3.12"]
-TESTS = ["conftest.py", "harness.py", "test_cuda.py", "tiny_models.py"]
+TESTS = ["test_cuda.py", "python/test_gpu_*.py"]
+TEST_HELPERS = ["conftest.py", "families.py", "harness.py", "reference.py", "tiny_models.py"]
 # By cargo's target name, its kind, and whether it is built as a test.
 EXECUTABLES = {
-    ("rollick", "bin", False): "rollick",
+    ("rollick_native", "cdylib", False): "python/rollick/_native.abi3.so",
     ("engine", "test", True): "engine-tests",
     ("rollick_cuda", "lib", True): "cuda-tests",
 }
@@ -30,11 +31,11 @@ def output(*command: str) -> str:
 def executables(cargo_messages: Iterable[str]) -> dict[str, str]:
     found = {}
     for message in map(json.loads, cargo_messages):
-        if path := message.get("executable"):
+        if message["reason"] == "compiler-artifact":
             target = message["target"]
             key = (target["name"], target["kind"][0], message["profile"]["test"])
             if key in EXECUTABLES:
-                found[EXECUTABLES[key]] = path
+                found[EXECUTABLES[key]] = message["executable"] or message["filenames"][0]
     if missing := set(EXECUTABLES.values()) - set(found):
         sys.exit(f"cargo built nothing for {', '.join(sorted(missing))}")
     return found
@@ -43,10 +44,12 @@ def executables(cargo_messages: Iterable[str]) -> dict[str, str]:
 def add_executables(folder: Path, profile: str) -> None:
     release = ["--release"] if profile == "release" else []
     messages = output(
-        *["cargo", "test", "--locked", *release, "--no-run", "--workspace"],
+        *["cargo", "build", "--locked", *release, "--workspace", "--all-targets"],
         *["--features", "rollick/cuda-emulator", "--message-format=json-render-diagnostics"],
     )
-    folder.mkdir()
+    # A development tree has a link to its own build there.
+    skip = shutil.ignore_patterns("__pycache__", "*.so")
+    shutil.copytree(ROOT / "python", folder / "python", ignore=skip)
     for name, path in executables(messages.splitlines()).items():
         output("strip", "-o", str(folder / name), path)
 
@@ -70,9 +73,11 @@ def add_scripts(bundle: Path) -> None:
     shutil.copytree(BENCH / "bundle", bundle / "bundle", ignore=skip)
     for name in ("run.py", "requirements.txt"):
         shutil.copy(BENCH / name, bundle)
+    shutil.copytree(ROOT / "crates/rollick-cuda/kernels", bundle / "kernels")
     (bundle / "tests").mkdir()
-    for name in TESTS:
-        shutil.copy(ROOT / "tests" / name, bundle / "tests")
+    for pattern in TESTS + TEST_HELPERS:
+        for path in (ROOT / "tests").glob(pattern):
+            shutil.copy(path, bundle / "tests")
 
 
 def main() -> None:
@@ -87,7 +92,7 @@ def main() -> None:
         bundle = Path(scratch, destination.name)
         bundle.mkdir()
         add_executables(Path(scratch, "bin"), profile)
-        shutil.make_archive(str(bundle / "bin"), "gztar", scratch, "bin")
+        shutil.make_archive(str(bundle / "bin"), "gztar", Path(scratch, "bin"))
         add_wheels(bundle / "wheels")
         add_scripts(bundle)
         commit = output("git", "describe", "--always", "--dirty").strip()

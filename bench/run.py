@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -9,11 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bundle import benchmark, checks
-from bundle.plan import EMULATOR, GPU
+from bundle.plan import GPU, PLANS
 from bundle.runner import BUNDLE, Runner
+from bundle.schedule import PARTS, run_parts
 
-# Twice what the weights take.
+# The weights take 31 GiB.
 ROOMY_BYTES = 40 << 30
 
 
@@ -24,10 +25,18 @@ def scratch_parent() -> str | None:
     return memory if roomy else None
 
 
-def main() -> int:
-    plans = {plan.device: plan for plan in (GPU, EMULATOR)}
+def unpack(folder: Path) -> None:
+    folder.mkdir()
+    subprocess.check_call(["tar", "-xzf", BUNDLE / "bin.tar.gz", "-C", folder])
+    # The package holds the whole command, so the bundle spares itself a second copy.
+    command = folder / "rollick"
+    command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m rollick "$@"\n')
+    command.chmod(0o755)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=plans, default=GPU.device)
+    parser.add_argument("--device", choices=PLANS, default=GPU.device)
     parser.add_argument(
         "--out",
         type=Path,
@@ -35,24 +44,48 @@ def main() -> int:
         metavar="DIR",
         help="the report's folder (default: the current one)",
     )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=PARTS,
+        default=PARTS,
+        metavar="PART",
+        help=f"run only these of: {', '.join(PARTS)}",
+    )
+    parser.add_argument(
+        "--kernels",
+        type=lambda path: Path(path).resolve(),
+        nargs="?",
+        const=BUNDLE / "kernels",
+        metavar="DIR",
+        help="compile the kernels in this folder (default: the bundle's kernels/)",
+    )
     args = parser.parse_args()
+    if args.kernels and args.device != GPU.device:
+        parser.error("--kernels needs a GPU: the emulator's kernels are part of its build")
+    if args.kernels and not (args.kernels / "prelude.cuh").exists():
+        parser.error(f"--kernels needs a folder like the bundle's kernels/, not {args.kernels}")
     if not (BUNDLE / "BUILD").exists():
         parser.error("this is the source; run `make gpu-bundle`, then gpu-bundle/run.py")
+    return args
 
+
+def main() -> int:
+    args = parse_arguments()
     # Leave by an exception, so that the children end and the weights are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with (
         tempfile.TemporaryDirectory() as scratch,
         tempfile.TemporaryDirectory(dir=scratch_parent()) as weights,
-        Runner(plans[args.device], args.out, Path(scratch)) as runner,
+        Runner(PLANS[args.device], args.out, Path(scratch), args.kernels) as runner,
     ):
-        subprocess.check_call(["tar", "-xzf", BUNDLE / "bin.tar.gz", "-C", scratch])
-        bench = benchmark.Benchmark(runner, Path(weights), Path(scratch, "packages"))
-        checks.describe_machine(runner)
-        # What is not timed may share the machine.
-        runner.together(*checks.tests(runner), bench.make_weights, bench.unpack_deepspeed)
-        runner.together(*checks.sanitizers(runner))
-        bench.run()
+        runner.results.machine |= {
+            "Rollick": (BUNDLE / "BUILD").read_text(),
+            "kernels": f"those in {args.kernels}" if args.kernels else "the build's",
+            "parts": ", ".join(args.only),
+        }
+        unpack(runner.bin)
+        run_parts(runner, Path(weights), args.only)
         runner.results.finished = True
     print(f"wrote {runner.report_path}")
     return int(runner.results.failed)

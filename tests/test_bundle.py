@@ -1,23 +1,28 @@
 """The GPU bundle's bookkeeping: what it concludes, and how it outlives a stage."""
 
+import dataclasses
 import json
+import re
 import sys
 import time
 from pathlib import Path
 
 import pytest
+from harness import BINARY, ROOT
+from tiny_models import save_tiny
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "bench"))
 
 import make_bundle
-from bundle import benchmark, checks, report
+from bundle import benchmark, checks, coverage, kernel_times, report, schedule, shape_checks
 from bundle import runner as runner_module
-from bundle.plan import DEEPSPEED, EMULATOR, GPU, ROLLICK, TRANSFORMERS, Job, counted_tokens
+from bundle.plan import DEEPSPEED, EMULATOR, GPU, ROLLICK, TRANSFORMERS, Job, Step, counted_tokens
 from bundle.results import Limit, Results, Stage, Status
 from bundle.runner import Runner
 
 EIGHT, ONE, _ = ROLLICK
 GRAPH, BOTH, CONTINUOUS = DEEPSPEED
+KERNELS = ROOT / "crates/rollick-cuda/kernels"
 
 
 def measured(rates, workload="grpo"):
@@ -41,13 +46,13 @@ def script(source):
 
 
 def test_the_peers_count_the_tokens_that_rollick_counts():
-    assert list(map(counted_tokens, GPU.workloads)) == [4096, 3904, 128, 1024, 131_072]
+    assert list(map(counted_tokens, GPU.workloads)) == [4096, 3904, 128, 1024, 256, 131_072]
 
 
 def test_every_peer_figure_is_planned_once_and_the_targets_come_first():
     jobs = GPU.peer_jobs()
-    assert len(jobs) == len(set(jobs)) == 2 * 4 * 5
-    assert all(job.engine in DEEPSPEED and job.workload in ("grpo", "ragged") for job in jobs[:12])
+    assert len(jobs) == len(set(jobs)) == (2 * 4 + 1) * 6
+    assert all(job.engine in DEEPSPEED and job.workload == "grpo" for job in jobs[:6])
 
 
 @pytest.mark.parametrize(
@@ -62,7 +67,7 @@ def test_every_peer_figure_is_planned_once_and_the_targets_come_first():
     ],
 )
 def test_a_speedup_holds_only_against_every_path(rates, cell, verdict):
-    assert f"best sampled path | {cell} | {verdict} |\n| `ragged`, 8B" in report.render(
+    assert f"best sampled path | {cell} | {verdict} |\n| `grpo`, 0.6B" in report.render(
         measured(rates)
     )
 
@@ -79,6 +84,14 @@ def test_a_ceiling_measured_too_low_does_not_meet_the_bandwidth_target():
     assert "| 75.0% of 2,000 GB/s | holds |" in report.render(results)
     results.torch_gigabytes_per_second = 3000
     assert "| 50.0% of 3,000 GB/s | missed |" in report.render(results)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "cells"),
+    [([3, 0.9996, 0.1], "0.999 s | holds"), ([0.1, 1, 1], "1.000 s | missed"), ([], "not run")],
+)
+def test_the_median_update_is_judged(seconds, cells):
+    assert f"under 1 s | {cells} |" in report.render(Results(GPU, update_seconds=seconds))
 
 
 def test_an_emulator_run_says_so_first_and_judges_nothing():
@@ -158,15 +171,88 @@ def test_the_sanitizer_runs_where_it_can(runner, monkeypatch, tmp_path, body, st
     assert [stage.status for stage in runner.results.stages] == [status, status]
 
 
-def test_the_binary_is_not_mistaken_for_its_unit_tests():
-    def message(name, kind, test):
-        target, path = {"name": name, "kind": [kind]}, f"{name}-{test}"
-        return json.dumps({"target": target, "profile": {"test": test}, "executable": path})
+def test_a_kernel_counts_only_if_its_check_passed(runner, monkeypatch):
+    source = """
+import json, os, sys
+product = {"epilogue": "gelu", "cut": "split", "has_adapters": False}
+kernel = "route" if sys.argv[1] == "0.6B" else "matmul_16"
+with open(os.environ["ROLLICK_LAUNCH_LOG"], "a") as log:
+    print(json.dumps({"kernel": kernel, "product": product}), file=log)
+sys.exit(kernel == "route")
+"""
+    monkeypatch.setattr(shape_checks, "python", lambda *words: [*script(source), words[-1]])
+    runner.kernels = KERNELS
+    shape_checks.check_shapes(runner)
+    missing = runner.results.coverage.missing
+    assert {"route", "decode_attention_96", "matmul_16 split adapter"} <= set(missing)
+    assert not {"matmul_16", "matmul_16 split gelu", "read_memory"} & set(missing)
+    text = runner.report_path.read_text()
+    assert "**Failed:** shape: 0.6B; every kernel and tile." in text
+    assert "| matmul_16 | split | **no** | **no** | **no** | **no** | ran | **no** |" in text
 
-    messages = [
-        *(message(*key) for key in make_bundle.EXECUTABLES),
-        message("rollick", "bin", True),
+
+def test_the_kernels_that_are_timed_are_those_that_were_logged(runner, monkeypatch, tmp_path):
+    # Wide enough to be sliced.
+    model = save_tiny(tmp_path / "8B", hidden_size=512, num_hidden_layers=2, head_dim=64)
+    runner.plan = dataclasses.replace(EMULATOR, steps=[Step(1, 5, 2), Step(1, 20, 1, True)])
+    runner.bin = BINARY.parent
+    runner._environment["ROLLICK_LAUNCH_LOG"] = str(log := tmp_path / "launches")
+    torch_says = """print('{"index": 0, "seconds": 7}')"""
+    monkeypatch.setattr(kernel_times, "python", lambda *_: script(torch_says))
+    kernel_times.time_kernels(runner, [model])
+    assert not runner.results.failed, runner.results.stages
+
+    decode, prefill = (runner.results.kernels["8B", step] for step in runner.plan.steps)
+    assert decode[-1].name == "select_tokens" and all(time.seconds > 0 for time in decode)
+    rotate = "product 512 to 640, rotate"
+    assert [(t.launches, t.way) for t in decode + prefill if t.name == rotate] == [
+        (2, "16 split, 10 blocks"),
+        (2, "64 split, 10 blocks"),
     ]
-    assert make_bundle.executables(messages)["rollick"] == "rollick-False"
-    with pytest.raises(SystemExit, match="nothing for rollick"):
+    assert "** (7,000,000)<br>1 of" in runner.report_path.read_text()
+    ran = coverage.ran(log.read_text().splitlines())
+    assert coverage.Route("matmul_16", "whole", "add") in ran <= coverage.required(KERNELS)
+
+
+@pytest.mark.parametrize(
+    ("parts", "failing", "stages"),
+    [
+        (["update"], None, {"machine", checks.COMPILE, "random weights", "update, 8B"}),
+        (schedule.PARTS, checks.COMPILE, {"machine", checks.COMPILE}),
+    ],
+)
+def test_only_what_is_asked_for_and_can_run_does(runner, tmp_path, parts, failing, stages):
+    runner.run = lambda name, *_: Stage(name, Status.FAILED if name == failing else Status.PASSED)
+    for shape in GPU.shapes:
+        (tmp_path / shape).mkdir()
+    schedule.run_parts(runner, tmp_path, parts)
+    assert {stage.name for stage in runner.results.stages} == stages
+
+
+def test_swapped_kernels_reach_every_stage(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLICK_KERNELS", "left over")
+    for kernels, seen in [(KERNELS, f"{KERNELS}\n"), (None, "\n")]:
+        with Runner(GPU, tmp_path, tmp_path, kernels) as runner:
+            assert runner.run("echo", ["printenv", "ROLLICK_KERNELS"], 10).output == seen
+
+
+def test_the_bundle_carries_what_its_tests_and_checks_import(tmp_path):
+    make_bundle.add_scripts(tmp_path)
+    sources = "".join(path.read_text() for path in tmp_path.rglob("*.py"))
+    imported = set(re.findall(r"^(?:from|import) (\w+)", sources, re.MULTILINE))
+    helpers = imported & {path.stem for path in (ROOT / "tests").rglob("*.py")}
+    assert "families" in helpers <= {path.stem for path in tmp_path.glob("tests/*.py")}
+
+
+def test_a_library_is_not_mistaken_for_its_unit_tests():
+    def message(name, kind, test):
+        files = {"executable": f"{name}-test" if test else None, "filenames": [f"{name}.{kind}"]}
+        built = {"target": {"name": name, "kind": [kind]}, "profile": {"test": test}}
+        return json.dumps({"reason": "compiler-artifact"} | built | files)
+
+    messages = [message(*key) for key in make_bundle.EXECUTABLES]
+    messages += [message("rollick_cuda", "lib", False), '{"reason": "build-finished"}']
+    found = make_bundle.executables(messages)
+    assert set(found.values()) == {"rollick_native.cdylib", "engine-test", "rollick_cuda-test"}
+    with pytest.raises(SystemExit, match="nothing for python/rollick/_native"):
         make_bundle.executables(messages[1:])

@@ -1,1 +1,1 @@
-"""The parts of run.py. Only machine, weights and peers import torch, each in its own process."""
+"""The parts of run.py. Those that import torch run in processes of their own."""

@@ -1,17 +1,17 @@
-"""Spends the time that is left on the benchmark, the most important figures first."""
+"""Times the workloads, on Rollick and on its peers, and a weight update."""
 
 import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from .plan import BANDWIDTH_SHAPE, DEEPSPEED, ROLLICK, SPEEDUP_WORKLOADS, Job
+from .plan import BENCHMARKED, DEEPSPEED, LARGE, ROLLICK, SPEEDUP_WORKLOAD, Job
 from .results import Limit, Stage, Status
 from .runner import Runner, json_lines, python
 
 WEIGHTS_SECONDS, UNPACK_SECONDS = 110, 60
-ROLLICK_SECONDS, ROLLICK_LARGE_SECONDS = 40, 90
-TARGET_PEERS_SECONDS = 150
+ROLLICK_SECONDS, ROLLICK_LARGE_SECONDS, UPDATE_SECONDS = 40, 75, 60
+TARGET_PEERS_SECONDS = 110
 
 
 @dataclass
@@ -20,9 +20,10 @@ class Benchmark:
     weights: Path
     packages: Path
 
-    def make_weights(self) -> None:
+    def make_weights(self, shapes: list[str]) -> None:
         plan = self.runner.plan
-        command = python("bundle.weights", plan.torch_device, self.weights, json.dumps(plan.shapes))
+        configs = json.dumps({shape: plan.shapes[shape] for shape in shapes})
+        command = python("bundle.weights", plan.torch_device, self.weights, configs)
         self.runner.record(self.runner.run("random weights", command, WEIGHTS_SECONDS))
 
     def unpack_deepspeed(self) -> None:
@@ -30,28 +31,40 @@ class Benchmark:
         command += ["--find-links=wheels", f"--target={self.packages}", "-rrequirements.txt"]
         self.runner.record(self.runner.run("unpack DeepSpeed", command, UNPACK_SECONDS))
 
-    def run(self) -> None:
-        plan = self.runner.plan
-        shapes = [shape for shape in plan.shapes if (self.weights / shape).is_dir()]
-        jobs = [job for job in plan.peer_jobs() if job.shape in shapes]
-        targets = [j for j in jobs if j.engine in DEEPSPEED and j.workload in SPEEDUP_WORKLOADS]
-        first, *others = ROLLICK
-        for shape in shapes:
-            self.rollick(shape, first)
-        self.peers("peers, for the targets", targets, TARGET_PEERS_SECONDS)
-        for shape in shapes:
-            for engine in others:
+    def made(self, shapes: list[str]) -> list[str]:
+        return [shape for shape in shapes if (self.weights / shape).is_dir()]
+
+    def workloads(self, engines: list[str]) -> None:
+        for shape in self.made(BENCHMARKED):
+            for engine in engines:
                 self.rollick(shape, engine)
-        self.peers("peers, the rest", jobs, math.inf)
+
+    def update(self) -> None:
+        for shape in self.made([LARGE]):
+            command = python("bundle.update", self.runner.plan.device, self.weights / shape)
+            stage = self.runner.run(f"update, {shape}", command, UPDATE_SECONDS)
+            if stage.status == Status.PASSED:
+                self.runner.results.update_seconds = [line["seconds"] for line in json_lines(stage)]
+            self.runner.record(stage)
+
+    def peers_for_the_target(self) -> None:
+        jobs = [j for j in self.jobs() if j.engine in DEEPSPEED and j.workload == SPEEDUP_WORKLOAD]
+        self.peers("peers, for the target", jobs, TARGET_PEERS_SECONDS)
+
+    def other_peers(self) -> None:
+        self.peers("peers, the rest", self.jobs(), math.inf)
+
+    def jobs(self) -> list[Job]:
+        shapes = self.made(BENCHMARKED)
+        return [job for job in self.runner.plan.peer_jobs() if job.shape in shapes]
 
     def rollick(self, shape: str, engine: str) -> None:
         plan, results = self.runner.plan, self.runner.results
         command: list[str | Path] = [self.runner.bin / "rollick", "bench", self.weights / shape]
         command += ["--device", plan.device, "--json", "--workload", ",".join(plan.workloads)]
-        limit = ROLLICK_LARGE_SECONDS if shape == BANDWIDTH_SHAPE else ROLLICK_SECONDS
+        limit = ROLLICK_LARGE_SECONDS if shape == LARGE else ROLLICK_SECONDS
         stage = self.runner.run(f"{engine}, {shape}", command + list(ROLLICK[engine]), limit)
         for run in json_lines(stage):
-            results.machine["Rollick's device"] = run["device"]
             for row in run["workloads"]:
                 job = Job(shape, engine, row["workload"])
                 results.rates[job] = row["rate"]

@@ -1,4 +1,4 @@
-"""The stages that are not the benchmark: the machine, the tests and compute-sanitizer."""
+"""The machine, the kernels' compilation, the project's own tests and compute-sanitizer."""
 
 import os
 import shutil
@@ -9,10 +9,15 @@ from pathlib import Path
 from .results import Stage, Status
 from .runner import BUNDLE, Runner, json_lines, python
 
-MACHINE_SECONDS, TEST_SECONDS, SANITIZER_SECONDS = 60, 110, 45
+MACHINE_SECONDS, TEST_SECONDS, SANITIZER_SECONDS = 60, 120, 45
 # Each test starts engines of its own, and on a GPU they all take turns.
 TEST_THREADS = min(4, len(os.sched_getaffinity(0)))
+COMPILE = "compile the kernels"
 NEEDS_NETWORK = "test_a_real_model"
+# The other unit tests use the emulator or the source tree, whatever the device.
+UNIT_TESTS = ["nvrtc::", "tiling::", "update::"]
+# The engine's tests that take their kind of model from the environment.
+BY_MODEL = ["control::", "handoff::", "weights::"]
 SANITIZED = ["ops::", "graphs::every_sampling_setting_takes_the_graph"]
 
 
@@ -20,12 +25,22 @@ def describe_machine(runner: Runner) -> None:
     stage = runner.run(
         "machine", python("bundle.machine", runner.plan.torch_device), MACHINE_SECONDS
     )
-    results = runner.results
-    results.machine["Rollick"] = (BUNDLE / "BUILD").read_text()
-    for facts in json_lines(stage):
-        if "gigabytes_per_second" in facts:
-            results.torch_gigabytes_per_second = facts.pop("gigabytes_per_second")
-        results.machine |= facts
+    with runner.editing() as results:
+        for facts in json_lines(stage):
+            if "gigabytes_per_second" in facts:
+                results.torch_gigabytes_per_second = facts.pop("gigabytes_per_second")
+            results.machine |= facts
+    runner.record(stage)
+
+
+def compile_kernels(runner: Runner) -> None:
+    """Once, so that all later processes find them in the cache."""
+    command: list[str | Path] = [runner.bin / "rollick", "kernels", "--device", runner.plan.device]
+    stage = runner.run(COMPILE, command, MACHINE_SECONDS)
+    with runner.editing() as results:
+        for facts in json_lines(stage):
+            results.machine["Rollick's device"] = facts["device"]
+            results.machine["the NVRTC that Rollick loads"] = facts["nvrtc"] or "none"
     runner.record(stage)
 
 
@@ -41,21 +56,32 @@ def test_environment(runner: Runner) -> dict[str, str]:
         "ROLLICK_REQUIRE_NVRTC": "1",
         # Other packages' plugins cost seconds to import.
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        # With tiny models, torch's threads only wait for each other.
+        "OMP_NUM_THREADS": "1",
     }
 
 
 def tests(runner: Runner) -> list[Callable[[], None]]:
-    def test(name: str, command: list[str | Path], note: str = "") -> None:
-        stage = runner.run(name, command, TEST_SECONDS, test_environment(runner))
+    def test(name: str, command: list[str | Path], note: str = "", **env: str) -> None:
+        stage = runner.run(name, command, TEST_SECONDS, test_environment(runner) | env)
         stage.note = "; ".join(filter(None, [stage.note, note]))
         runner.record(stage)
 
-    pytest = python("pytest", "tests/test_cuda.py", "-qsrs", "--tb=short", "-pno:cacheprovider")
-    pytest += ["-k", f"not {NEEDS_NETWORK}"]
+    def pytest(path: Path) -> Callable[[], None]:
+        command = python("pytest", path, "-qsrs", "--tb=short", "-pno:cacheprovider")
+        note = f"`{NEEDS_NETWORK}` needs the network: left out"
+        note *= NEEDS_NETWORK in path.read_text()
+        return partial(test, path.name, [*command, "-k", f"not {NEEDS_NETWORK}"], note)
+
+    by_model = libtest(runner, "engine-tests", *BY_MODEL)
     return [
-        partial(test, "rollick-cuda unit tests", libtest(runner, "cuda-tests")),
+        partial(test, "rollick-cuda unit tests", libtest(runner, "cuda-tests", *UNIT_TESTS)),
         partial(test, "engine tests", libtest(runner, "engine-tests")),
-        partial(test, "test_cuda.py", pytest, f"`{NEEDS_NETWORK}` needs the network: left out"),
+        *(
+            partial(test, f"engine tests, {model}", by_model, ROLLICK_TEST_MODEL=model)
+            for model in ("mixture", "hybrid")
+        ),
+        *map(pytest, sorted(BUNDLE.glob("tests/test_*.py"))),
     ]
 
 

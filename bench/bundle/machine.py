@@ -5,28 +5,16 @@ import os
 import platform
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
+from .timing import least_seconds
+
 
 def say(name: str, value: str | float) -> None:
     print(json.dumps({name: value}))
-
-
-def least_seconds(work: Callable[[], object], repeats: int = 10) -> float:
-    def once() -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / repeats
-
-    return min(once() for _ in range(3))
 
 
 def describe_gpu() -> None:
@@ -37,10 +25,10 @@ def describe_gpu() -> None:
     # A second opinion on the ceilings that Rollick measures for itself.
     source = torch.randn(1 << 29, device="cuda")
     copy = torch.empty_like(source)
-    bandwidth = 2 * source.nbytes / least_seconds(lambda: copy.copy_(source)) / 1e9
+    bandwidth = 2 * source.nbytes / least_seconds(lambda: copy.copy_(source), "cuda") / 1e9
     say("gigabytes_per_second", bandwidth)
     matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
-    tflops = 2 * len(matrix) ** 3 / least_seconds(lambda: matrix @ matrix) / 1e12
+    tflops = 2 * len(matrix) ** 3 / least_seconds(lambda: matrix @ matrix, "cuda") / 1e12
     say("measured by torch", f"{bandwidth:,.0f} GB/s in a copy, {tflops:,.0f} bf16 TFLOP/s")
 
 

@@ -1,8 +1,10 @@
-"""What the benchmark runs."""
+"""What a run does, on a GPU and on the emulator."""
 
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from . import shapes
 
 
 class Group(NamedTuple):
@@ -27,6 +29,7 @@ WORKLOADS = {
     ],
     "single": [Group(1, 16, 1, 128)],
     "prefill": [Group(1, 1024, 1, 1)],
+    "single-long": [Group(1, 8192, 1, 256)],
     "grpo-large": [Group(32, 256, 8, 512)],
 }
 
@@ -59,8 +62,15 @@ DEEPSPEED = {
 TRANSFORMERS = "transformers generate"
 PEERS = [*DEEPSPEED, TRANSFORMERS]
 
-SPEEDUP_TARGET, SPEEDUP_WORKLOADS = 3.0, ["grpo", "ragged"]
-BANDWIDTH_TARGET, BANDWIDTH_SHAPE = 0.6, "8B"
+SMALL, LARGE, MIXTURE, HYBRID = "0.6B", "8B", "mixture", "hybrid"
+# DeepSpeed's paths are timed on these, and the target is judged there.
+DENSE = [LARGE, SMALL]
+# The hybrid is there for its kernels' times.
+BENCHMARKED = [*DENSE, MIXTURE]
+
+SPEEDUP_TARGET, SPEEDUP_WORKLOAD = 3.0, "grpo"
+# Both on the large shape.
+BANDWIDTH_TARGET, UPDATE_TARGET_SECONDS = 0.75, 1.0
 
 
 class Job(NamedTuple):
@@ -69,18 +79,45 @@ class Job(NamedTuple):
     workload: str
 
 
-def shape(model_type: str, *sizes: int, tied: bool) -> dict[str, Any]:
-    names = ["num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"]
-    names += ["num_key_value_heads", "head_dim", "vocab_size"]
-    fixed = {"max_position_embeddings": 2048, "bos_token_id": None, "eos_token_id": None}
-    config = {"model_type": model_type, "tie_word_embeddings": tied, **fixed}
-    return config | dict(zip(names, sizes, strict=True))
+def peers_of(shape: str) -> list[str]:
+    return PEERS if shape in DENSE else [TRANSFORMERS]
+
+
+class Step(NamedTuple):
+    """One whose kernels are timed, as `rollick kernels` takes it."""
+
+    prompts: int
+    prompt_tokens: int
+    n: int
+    prefill: bool = False
+
+    @property
+    def samples(self) -> int:
+        return self.prompts * self.n
+
+    @property
+    def rows(self) -> int:
+        return self.prompts * self.prompt_tokens if self.prefill else self.samples
+
+    @property
+    def label(self) -> str:
+        if self.prefill:
+            return f"prefill of {self.rows:,}"
+        return f"{self.rows} at {self.prompt_tokens:,}"
 
 
 @dataclass(frozen=True)
 class Plan:
     device: str
-    shapes: dict[str, dict[str, Any]]
+    checked: dict[str, shapes.Checked]
+    # A prompt of each length is one step, and between them they reach every tile.
+    lengths: list[int]
+    # Where replay is checked. A sample passes it, and so enters a new segment of attention.
+    context: int
+    # Samples enough for a decode step to take the large tiles, and one block for a row's draw.
+    crowd: int
+    shapes: dict[str, shapes.Config]
+    steps: list[Step]
     workloads: list[str]
     # Multiplies every time limit.
     patience: float
@@ -94,33 +131,55 @@ class Plan:
         return "cuda" if self.on_gpu else "cpu"
 
     def peer_jobs(self) -> list[Job]:
-        """By importance: the targets' workloads, then the short ones; fast paths before slow."""
+        """By importance: the target's, then the short workloads; fast paths before slow."""
 
         def tier(job: Job) -> int:
             if job.workload == "grpo-large":
-                # On the larger shape, one of these can take all the time that is left.
-                return 2 + list(self.shapes).index(job.shape)
-            return int(job.workload not in SPEEDUP_WORKLOADS)
+                # On the large shape, one of these can take all the time that is left.
+                return 3 + (job.shape != SMALL)
+            return (job.workload != SPEEDUP_WORKLOAD) + (job.shape not in DENSE)
 
-        jobs = product(PEERS, self.shapes, self.workloads)
-        return sorted((Job(shape, engine, name) for engine, shape, name in jobs), key=tier)
+        jobs = product(PEERS, BENCHMARKED, self.workloads)
+        wanted = (Job(shape, peer, name) for peer, shape, name in jobs if peer in peers_of(shape))
+        return sorted(wanted, key=tier)
 
 
 GPU = Plan(
     "cuda",
-    {
-        "0.6B": shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151_936, tied=True),
-        "8B": shape("llama", 32, 4096, 14_336, 32, 8, 128, 128_256, tied=False),
+    shapes.CHECKED,
+    lengths=[12, 40, 100, 200, 1000, 2000],
+    context=8192,
+    crowd=200,
+    shapes={
+        LARGE: shapes.LARGE,
+        SMALL: shapes.SMALL,
+        MIXTURE: shapes.MIXTURE,
+        HYBRID: shapes.HYBRID,
     },
-    list(WORKLOADS),
+    steps=[
+        Step(1, 16, 1),
+        Step(1, 8192, 1),
+        Step(8, 256, 8),
+        Step(32, 256, 8),
+        Step(1, 1024, 1, prefill=True),
+    ],
+    workloads=list(WORKLOADS),
     patience=1,
 )
 EMULATOR = Plan(
     "cuda-emulator",
-    {
-        "tiny-qwen3": shape("qwen3", 1, 128, 128, 2, 1, 64, 256, tied=True),
-        "tiny-llama": shape("llama", 1, 128, 128, 2, 1, 64, 256, tied=False),
+    shapes.TINY_CHECKED,
+    lengths=[12, 40, 100, 400],
+    context=512,
+    crowd=20,
+    shapes={
+        LARGE: shapes.TINY_LARGE,
+        SMALL: shapes.TINY_SMALL,
+        MIXTURE: shapes.TINY_MIXTURE,
+        HYBRID: shapes.TINY_HYBRID,
     },
-    [workload for workload in WORKLOADS if workload != "grpo-large"],
+    steps=[Step(1, 300, 1), Step(2, 16, 10), Step(1, 40, 1, prefill=True)],
+    workloads=["grpo", "ragged", "single", "prefill"],
     patience=15,
 )
+PLANS = {plan.device: plan for plan in (GPU, EMULATOR)}

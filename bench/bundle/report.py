@@ -2,24 +2,29 @@
 
 import math
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 
+from . import kernel_report
+from .markdown import block, table
 from .plan import (
-    BANDWIDTH_SHAPE,
     BANDWIDTH_TARGET,
+    BENCHMARKED,
     DEEPSPEED,
-    PEERS,
+    DENSE,
+    LARGE,
     ROLLICK,
     SPEEDUP_TARGET,
-    SPEEDUP_WORKLOADS,
+    SPEEDUP_WORKLOAD,
+    UPDATE_TARGET_SECONDS,
     Job,
+    peers_of,
 )
 from .results import Results, Stage
 
 NOT_RUN = "not run"
 EXCERPT_LINES = 40
-# Skipped tests, and the measured errors of logprobs.
-REMARKS = re.compile(r"(?:SKIPPED |\bskipped: |\d+ logprobs: ).*")
+REMARKS = re.compile(r"(?:SKIPPED |\bskipped: ).*")
 # The last word of libtest, pytest and compute-sanitizer.
 SUMMARIES = re.compile(
     r"(?<=^test result: ).*?(?=; \d+ measured)|^\d+ (?:passed|failed).*(?= in )|\w+ SUMMARY: .*",
@@ -27,9 +32,10 @@ SUMMARIES = re.compile(
 )
 
 NO_GPU = """\
-**This was no GPU run.** The kernels ran on the emulator and the peers on the CPU, with tiny shapes.
-It shows that the bundle works: its speeds mean nothing, and it judges no target. `grpo-large` is
-left out as too slow, and DeepSpeed's graph paths need a GPU."""
+**This was no GPU run.** The kernels ran on the emulator and the peers on the CPU, and tiny models
+stood in for the shapes that are named here. It shows that the bundle works: its speeds mean
+nothing, and it judges no target. `single-long` and `grpo-large` are left out as too slow, and
+DeepSpeed's graph paths need a GPU."""
 
 METHOD = """\
 Figures are tokens a second, from one timed run each; `prefill` counts prompt tokens, and the others
@@ -54,9 +60,14 @@ def render(results: Results) -> str:
     parts += ["## Stages", stages(results.stages)]
     if lines := [line for stage in results.stages for line in REMARKS.findall(stage.output)]:
         parts += ["The tests remarked:", block(lines)]
-    parts += ["## Benchmark", METHOD]
-    for shape in results.plan.shapes:
-        parts += [f"### {shape}", *benchmark(results, shape)]
+    parts += kernel_report.sections(results)
+    if results.rates or results.excuses:
+        parts += ["## Workloads", METHOD]
+        for shape in BENCHMARKED:
+            parts += [f"### {shape}", *benchmark(results, shape)]
+    if results.update_seconds:
+        times = ", ".join(f"{seconds:.3f}" for seconds in results.update_seconds)
+        parts += ["## Updates", f"All the {LARGE} shape's weights, from a live model: {times} s."]
     for stage in results.stages:
         if stage.failed:
             parts += [f"## {stage.status}: {stage.name}", excerpt(stage.output)]
@@ -73,22 +84,26 @@ def outcome(results: Results) -> str:
 def targets(results: Results) -> str:
     rows = [
         [
-            f"`{workload}`, {shape}: {SPEEDUP_TARGET:.0f}x DeepSpeed's best sampled path",
-            ratio(results, shape, list(DEEPSPEED), workload),
-            results.speedup_verdict(shape, workload),
+            f"`{SPEEDUP_WORKLOAD}`, {shape}: {SPEEDUP_TARGET:.0f}x DeepSpeed's best sampled path",
+            ratio(results, shape, list(DEEPSPEED), SPEEDUP_WORKLOAD),
+            results.speedup_verdict(shape, SPEEDUP_WORKLOAD),
         ]
-        for shape in results.plan.shapes
-        for workload in SPEEDUP_WORKLOADS
+        for shape in DENSE
     ]
-    share = results.bandwidth_share()
+    share, updates = results.bandwidth_share(), results.update_seconds
     of = f"of {results.gigabytes_per_second:,.0f} GB/s"
-    rows.append(
+    rows += [
         [
-            f"`single`, {BANDWIDTH_SHAPE}: {BANDWIDTH_TARGET:.0%} of memory bandwidth",
+            f"`single`, {LARGE}: {BANDWIDTH_TARGET:.0%} of memory bandwidth",
             NOT_RUN if share is None else f"{floor(share, 3):.1%} {of}",
             results.bandwidth_verdict(),
-        ]
-    )
+        ],
+        [
+            f"an update, {LARGE}: under {UPDATE_TARGET_SECONDS:.0f} s",
+            f"{floor(statistics.median(updates), 3):.3f} s" if updates else NOT_RUN,
+            results.update_verdict(),
+        ],
+    ]
     return table(["target", "measured", "verdict"], rows)
 
 
@@ -101,20 +116,23 @@ def stages(stages: Iterable[Stage]) -> str:
 
 
 def benchmark(results: Results, shape: str) -> list[str]:
+    peers, rivals = peers_of(shape), {"DeepSpeed's best": list(DEEPSPEED)} if shape in DENSE else {}
+    rivals["the best peer"] = peers
+
     def rate(job: Job) -> str:
         if job in results.rates:
             return f"{results.rates[job]:,.0f}"
         return results.excuses.get(job, NOT_RUN)
 
     def column(workload: str) -> list[str]:
-        cells = [rate(Job(shape, engine, workload)) for engine in (*ROLLICK, *PEERS)]
-        cells += [ratio(results, shape, peers, workload) for peers in (list(DEEPSPEED), PEERS)]
+        cells = [rate(Job(shape, engine, workload)) for engine in (*ROLLICK, *peers)]
+        cells += [ratio(results, shape, engines, workload) for engines in rivals.values()]
         if not (best := results.best(shape, ROLLICK, workload)):
             return [*cells, NOT_RUN, NOT_RUN]
         limit = results.limits[best].rate
         return [*cells, f"{limit:,.0f}", f"{results.rates[best] / limit:.0%}"]
 
-    labels = [*ROLLICK, *PEERS, "**Rollick / DeepSpeed's best**", "**Rollick / the best peer**"]
+    labels = [*ROLLICK, *peers, *(f"**Rollick / {name}**" for name in rivals)]
     labels += ["the limit", "**Rollick's share of it**"]
     workloads = results.plan.workloads
     rows = zip(labels, *map(column, workloads), strict=True)
@@ -149,14 +167,3 @@ def excerpt(output: str) -> str:
     # A test's panic is printed when it happens, and may lie far from the end.
     panics = [earlier[at : at + 3] for at, line in enumerate(earlier) if " panicked at " in line]
     return block([*(line for panic in panics[:10] for line in [*panic, "..."]), *last])
-
-
-def block(lines: Iterable[str]) -> str:
-    return "\n".join(["````text", *lines, "````"])
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
-
-    return "\n".join(map(line, [header, ["---"] * len(header), *rows]))

@@ -1,18 +1,22 @@
 """What a run has measured so far, and what follows from it."""
 
 import enum
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .coverage import Coverage
 from .plan import (
-    BANDWIDTH_SHAPE,
     BANDWIDTH_TARGET,
     DEEPSPEED,
+    LARGE,
     ROLLICK,
     SPEEDUP_TARGET,
+    UPDATE_TARGET_SECONDS,
     Job,
     Plan,
+    Step,
 )
 
 
@@ -47,11 +51,28 @@ class Limit(NamedTuple):
 
 
 @dataclass
+class KernelTime:
+    """Of all a step's launches of one kernel, or of one product."""
+
+    name: str
+    # How it ran in this step: a product's tile and cut, and the blocks of a launch.
+    way: str
+    launches: int
+    seconds: float
+    torch_seconds: float | None = None
+
+
+@dataclass
 class Results:
     plan: Plan
     machine: dict[str, str] = field(default_factory=dict)
     torch_gigabytes_per_second: float = 0.0
     stages: list[Stage] = field(default_factory=list)
+    # By model: the errors of Rollick and of transformers in bf16, by what was compared.
+    errors: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    coverage: Coverage | None = None
+    kernels: dict[tuple[str, Step], list[KernelTime]] = field(default_factory=dict)
+    update_seconds: list[float] = field(default_factory=list)
     rates: dict[Job, float] = field(default_factory=dict)
     limits: dict[Job, Limit] = field(default_factory=dict)
     # Why a job has no rate, if not for want of time.
@@ -83,7 +104,7 @@ class Results:
 
     def bandwidth_share(self) -> float | None:
         """Each step of `single` is bound by its reads, so its limit is the whole bandwidth."""
-        if not (job := self.best(BANDWIDTH_SHAPE, ROLLICK, "single")):
+        if not (job := self.best(LARGE, ROLLICK, "single")):
             return None
         limit = self.limits[job]
         return self.rates[job] / limit.rate * limit.gigabytes_per_second / self.gigabytes_per_second
@@ -102,3 +123,9 @@ class Results:
         if share is None:
             return "not measured"
         return "holds" if share >= BANDWIDTH_TARGET else "missed"
+
+    def update_verdict(self) -> str:
+        if not self.update_seconds:
+            return "not measured"
+        holds = statistics.median(self.update_seconds) < UPDATE_TARGET_SECONDS
+        return "holds" if holds else "missed"

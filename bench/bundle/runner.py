@@ -60,13 +60,19 @@ def environment() -> dict[str, str]:
 
 
 class Runner:
-    def __init__(self, plan: Plan, out: Path, scratch: Path) -> None:
+    def __init__(self, plan: Plan, out: Path, scratch: Path, kernels: Path | None = None) -> None:
+        """`kernels` stands in for the sources that the executables were built with."""
         out.mkdir(parents=True, exist_ok=True)
         self.plan, self.results = plan, Results(plan)
-        self.bin = scratch / "bin"
+        self.scratch, self.bin = scratch, scratch / "bin"
+        self.kernels = kernels or BUNDLE / "kernels"
         self.report_path = out / "gpu-report.md"
         self._log = (out / "gpu-report.log").open("w", encoding="utf-8")
         self._environment = environment() | bytecode_cache(scratch)
+        self._environment |= {
+            "PYTHONPATH": os.pathsep.join(map(str, [self.bin / "python", BUNDLE / "tests"])),
+            "ROLLICK_KERNELS": str(kernels or ""),
+        }
         self._start = time.monotonic()
         self._stopping = threading.Event()
         self._lock = threading.RLock()
@@ -133,14 +139,22 @@ class Runner:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.wait(5)
 
-    def together(self, *tasks: Callable[[], None]) -> None:
-        with ThreadPoolExecutor(len(tasks)) as pool:
+    def together(self, *tasks: Callable[[], None], at_once: int | None = None) -> None:
+        """Starts them in their order."""
+        with ThreadPoolExecutor(at_once or max(len(tasks), 1)) as pool:
             try:
                 for done in as_completed([pool.submit(task) for task in tasks]):
                     done.result()
             except BaseException:
                 self._stopping.set()
+                pool.shutdown(wait=False, cancel_futures=True)
                 raise
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Results]:
+        """For a stage that runs beside others, any of which may be writing the report."""
+        with self._lock:
+            yield self.results
 
     def record(self, stage: Stage) -> None:
         with self._lock:

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from bundle.plan import shape
+from bundle.shapes import shape
 from huggingface_hub import snapshot_download
 
 from .cache import Cache, once

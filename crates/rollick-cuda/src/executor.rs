@@ -29,7 +29,7 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn open(target: Target) -> Result<Self, CudaError> {
-        Ok(Self { gpu: gpu::open(target)? })
+        Ok(Self { gpu: crate::probe::log_launches(gpu::open(target)?)? })
     }
 
     pub fn check(model: &ModelConfig) -> Result<(), CudaError> {

@@ -20,6 +20,8 @@ mod kv_cache;
 mod kv_store;
 mod layout;
 mod matrix;
+#[doc(hidden)]
+pub mod probe;
 mod records;
 mod slots;
 mod step;

@@ -5,7 +5,7 @@ use crate::gpu::Launch;
 use crate::layout::TILE;
 use crate::matrix::Matrix;
 
-const STAGE_INPUTS: usize = 64;
+pub(crate) const STAGE_INPUTS: usize = 64;
 /// Slices bring a narrow matrix up to about this many blocks, which keep an H100's memory busy.
 const WANTED_BLOCKS: usize = 128;
 const MAX_SLICES: usize = 8;

@@ -91,6 +91,7 @@ pub(crate) trait Gpu {
     fn properties(&self) -> &Properties;
     fn memory(&self) -> Result<Memory, CudaError>;
     /// Only the emulator counts.
+    #[cfg_attr(not(test), allow(dead_code))]
     fn traffic(&self) -> Option<Traffic> {
         None
     }

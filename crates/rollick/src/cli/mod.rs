@@ -39,6 +39,9 @@ enum Command {
     Replay(replay::Args),
     /// Measure throughput, as a share of this machine's limit
     Bench(bench::Args),
+    /// Compile the CUDA kernels, and time each
+    #[command(hide = true)]
+    Kernels(bench::kernels::Args),
     /// Serve the model over HTTP
     Serve(Box<serve::Args>),
     /// Print a script that completes these commands in a shell
@@ -61,6 +64,7 @@ pub fn run_with(
         Command::Generate(args) => generate::run(*args),
         Command::Replay(args) => replay::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Kernels(args) => bench::kernels::run(args),
         Command::Serve(args) => serve::run(*args, jobs),
         Command::Completions(args) => completions::run(args),
     };

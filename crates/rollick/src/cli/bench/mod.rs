@@ -1,5 +1,6 @@
 //! `rollick bench`
 
+pub mod kernels;
 mod tail;
 mod workload;
 

@@ -2,7 +2,7 @@
 
 use crate::{Request, SamplingParams};
 use rollick_core::Ceilings;
-use rollick_model::{Linear, Model, ModelConfig};
+use rollick_model::{ExpertsSpec, Linear, Model, ModelConfig};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -21,6 +21,8 @@ pub enum Workload {
     Tail,
     /// 32 prompts of 256 tokens, 8 samples each, 512 new tokens; for a GPU
     GrpoLarge,
+    /// One prompt of 8,192 tokens, 256 new tokens; for a GPU
+    SingleLong,
 }
 
 /// One request's sizes.
@@ -44,14 +46,25 @@ pub struct Costs {
 impl Costs {
     pub fn new(model: Model, gpu: bool) -> Self {
         let config = model.schema.config.clone();
+        if gpu {
+            return Self::in_bf16(config);
+        }
         let decoder = model.schema.decoder(&model.weights);
         let expert_bytes = decoder.routed_products().map(Linear::stored_bytes).sum();
-        let (weight_bytes, kv_bytes) = if gpu {
-            let parameters = config.layer_parameters() + config.vocab_size * config.hidden_size;
-            (2 * parameters, 4 * config.kv_size())
-        } else {
-            (decoder.products().map(Linear::stored_bytes).sum::<usize>() - expert_bytes, 0)
+        let all_bytes: usize = decoder.products().map(Linear::stored_bytes).sum();
+        Self { config, weight_bytes: all_bytes - expert_bytes, expert_bytes, kv_bytes: 0 }
+    }
+
+    /// As a GPU keeps weights and KV, whatever their type in the files.
+    fn in_bf16(config: ModelConfig) -> Self {
+        let experts = |count: fn(&ExpertsSpec) -> usize| -> usize {
+            let widths = config.routed_layers().map(|spec| count(&spec) * 3 * spec.expert.width);
+            config.hidden_size * widths.sum::<usize>()
         };
+        // A token's parameters include the experts that it picks.
+        let unrouted = config.layer_parameters() - experts(|spec| spec.top_k);
+        let weight_bytes = 2 * (unrouted + config.vocab_size * config.hidden_size);
+        let (expert_bytes, kv_bytes) = (2 * experts(|spec| spec.count), 4 * config.kv_size());
         Self { config, weight_bytes, expert_bytes, kv_bytes }
     }
 
@@ -81,6 +94,7 @@ impl Workload {
             Self::Tail => vec![shape(128, 1, 256)],
             Self::GrpoLarge => vec![shape(256, 8, 512); 32],
             Self::Single => vec![shape(16, 1, 128)],
+            Self::SingleLong => vec![shape(8192, 1, 256)],
             Self::Prefill => vec![shape(1024, 1, 1)],
         }
     }
@@ -147,6 +161,7 @@ impl Shape {
 mod tests {
     use rollick_model::DType;
     use rollick_model::testing::{TinyModel, mixture};
+    use serde_json::json;
 
     use super::*;
 
@@ -176,12 +191,26 @@ mod tests {
 
     #[test]
     fn a_step_of_a_mixture_reads_only_the_experts_that_it_uses() {
+        // A GPU rounds f32 weights to bf16.
+        for (dtype, gpu) in [(DType::Bf16, false), (DType::Bf16, true), (DType::F32, true)] {
+            let dir = tempfile::tempdir().unwrap();
+            TinyModel::create(dir.path(), dtype, 0, mixture());
+            let costs = Costs::new(Model::open(dir.path()).unwrap(), gpu);
+            let one_token = 2 * (costs.config.layer_parameters() + 211 * 48);
+            let idle_experts = 2 * (2 * (7 - 3) * 3 * 20 * 48);
+            assert!(costs.weights_read(1).abs_diff(one_token) <= 1);
+            assert!(costs.weights_read(1000).abs_diff(one_token + idle_experts) <= 1);
+        }
+    }
+
+    #[test]
+    fn a_group_reads_its_prompt_once_a_step() {
         let dir = tempfile::tempdir().unwrap();
-        TinyModel::create(dir.path(), DType::Bf16, 0, mixture());
-        let costs = Costs::new(Model::open(dir.path()).unwrap(), false);
-        let one_token = 2 * (costs.config.layer_parameters() + 211 * 48);
-        let idle_experts = 2 * (2 * (7 - 3) * 3 * 20 * 48);
-        assert!(costs.weights_read(1).abs_diff(one_token) <= 1);
-        assert!(costs.weights_read(1000).abs_diff(one_token + idle_experts) <= 1);
+        TinyModel::create(dir.path(), DType::Bf16, 0, json!({"num_hidden_layers": 1}));
+        let config = ModelConfig::load(dir.path()).unwrap();
+        let costs = Costs { config, weight_bytes: 0, expert_bytes: 0, kv_bytes: 1 };
+        let ceilings = Ceilings { flops: f64::INFINITY, bandwidth: 1.0 };
+        let (prompts, samples) = (8 * 64 * 256, 64 * (0..64).sum::<usize>());
+        assert_eq!(Workload::Grpo.least_seconds(&costs, ceilings), (prompts + samples) as f64);
     }
 }

@@ -390,6 +390,5 @@ def test_settings_for_a_gpu(configure):
     assert settings("rollout.engine_kwargs.rollick.speculation=false")["speculation"] == "off"
     with pytest.raises(ValueError, match="dtype=bfloat16"):
         settings("rollout.dtype=float16")
-    with pytest.raises(ValueError, match="lora.merge=True"):
-        settings("model.lora_rank=4")
+    assert settings("model.lora_rank=4") == settings() | {"enable_lora": True, "max_lora_rank": 4}
     assert settings("model.lora_rank=4", "model.lora.merge=True") == settings()

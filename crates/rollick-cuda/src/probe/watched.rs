@@ -1,6 +1,9 @@
 //! A GPU whose kernels pass by a watcher.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+
+use rollick_model::IntakeStream;
 
 use crate::CudaError;
 use crate::gpu::{Call, Copier, DevicePtr, Gpu, Graph, Launch, Memory, Properties};
@@ -74,5 +77,9 @@ impl<W: FnMut(&[Call]) -> Result<bool, CudaError>> Gpu for Watched<W> {
 
     fn copier(&mut self) -> Result<Box<dyn Copier>, CudaError> {
         self.gpu.copier()
+    }
+
+    fn intake(&self) -> (i32, Arc<dyn IntakeStream>) {
+        self.gpu.intake()
     }
 }

@@ -18,7 +18,7 @@ struct Task {
 struct AttentionParams {
     const Row* rows;
     const Task* tasks;   // The `count` of the first is that of the tasks after it.
-    const u32* members;  // A task's first row has its least position.
+    const u32* members;  // A task's chunks are in the order of their first positions.
     const u32* tables;
     const u32* queries;
     const Vec4* cache;
@@ -187,7 +187,9 @@ DEVICE void attend(const AttentionParams& p, const Task task) {
     const Row &first_row = p.rows[row_of(0)], &last_row = p.rows[row_of(task.count)];
     // Rows of several chunks share only whole segments, which are there even if a row is not live.
     if (first_row.slot == last_row.slot && !first_row.is_live()) return;
-    u32 begin = first_visible(first_row.position, p.window), last = last_row.position;
+    // A shared task may start inside a chunk, and go on with the earlier rows of another.
+    const u32 least = first_row.position - (PREFILL ? 0 : first_row.earlier);
+    u32 begin = first_visible(least, p.window), last = last_row.position;
     if (!PREFILL) {
         begin = max(begin, task.segment * SEGMENT);
         last = min(last, task.segment * SEGMENT + SEGMENT - 1);

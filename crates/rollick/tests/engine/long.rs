@@ -2,7 +2,9 @@
 //! where a small batch and a large one split their work in different ways.
 
 use fastrand::Rng;
-use rollick::{Completion, Device, Engine, EngineConfig, Request, SamplingParams, Speculation};
+use rollick::{
+    Completion, Device, Engine, EngineConfig, PauseMode, Request, SamplingParams, Speculation,
+};
 use rollick_model::DType;
 use rollick_model::testing::{hybrid, mixture};
 use serde_json::{Value, json};
@@ -82,6 +84,29 @@ fn a_long_sample_is_the_same_alone_in_its_group_and_when_scored() {
         errors.sort_by(f32::total_cmp);
         assert!(errors[errors.len() / 2] < 0.02, "model {index}: {errors:?}");
     }
+}
+
+#[test]
+fn short_turns_after_a_shared_prefix_each_see_their_whole_window() {
+    // A task takes 16 rows, and the window's edge is near the end of the first segment.
+    let model = json!({
+        "model_type": "mistral", "sliding_window": 270, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 1, "max_position_embeddings": 1024,
+    });
+    let (folder, prefix) = (Folder::random(DType::Bf16, model), &prompt(0)[..512]);
+    let requests = [1, 16, 8, 13, 16, 5].map(|len| {
+        let params = SamplingParams { max_tokens: Some(2), ..group(1, 0) };
+        Request::new([prefix, &prompt(len as u64)[..len]].concat(), params)
+    });
+    let engine = folder.engine();
+    let alone = requests.clone().map(|each| engine.generate(each).unwrap().completions);
+
+    engine.reset_prefix_cache().unwrap();
+    sample(&engine, &prompt(0)[..514], up_to(1));
+    engine.pause(PauseMode::Keep, false).wait().unwrap();
+    let pending = requests.map(|request| engine.submit(request).unwrap());
+    engine.resume().wait().unwrap();
+    assert!(bits(&pending.map(|each| each.wait().unwrap().completions)) == bits(&alone));
 }
 
 #[test]

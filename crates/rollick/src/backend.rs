@@ -102,7 +102,13 @@ impl Backend {
         if self.is_gpu() && config.speculation == Speculation::AlwaysWrong {
             return refuse("--speculation always-wrong is for the CPU's tests".into());
         }
-        let drafts = self.is_gpu() && min_draft_match(config.speculation).is_some();
+        let mut drafts = self.is_gpu() && min_draft_match(config.speculation).is_some();
+        if drafts && model.delta_net_layers().next().is_some() {
+            tracing::warn!(
+                "--speculation has no effect on a hybrid, which cannot take back a draft"
+            );
+            drafts = false;
+        }
         if drafts && config.decode_steps.is_some_and(|steps| steps.get() == 1) {
             return refuse(
                 "on a GPU, --speculation drafts up to one token less than --decode-steps, which must then be at least 2"

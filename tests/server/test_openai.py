@@ -184,3 +184,11 @@ def test_text_offsets_count_the_characters_of_the_text(server):
     assert choice["text"] == "héyzz"
     # The BOS is not in the text, and the two bytes of é are one character.
     assert choice["logprobs"]["text_offset"] == [0, 0, 1, 1, 2, 3, 4]
+
+
+def test_the_clients_stream_helper_counts_each_logprob_once(client):
+    ask = {"model": "tiny", "messages": HELLO, "n": 3, "logprobs": True, "max_tokens": 4}
+    extra = {"allowed_token_ids": list(b"ab")}
+    with client.chat.completions.stream(**ask, extra_body=extra) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [4, 4, 4]

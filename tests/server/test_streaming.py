@@ -93,12 +93,12 @@ def test_sampling_masks(server):
 
 def test_usage_comes_only_on_request_and_may_come_with_every_chunk(start):
     body = request(CHAT, max_tokens=3, ignore_eos=True)
-    # Without drafts, each token has its own chunk.
+    # Without drafts, each token has its own chunk, after the one with the role.
     with start("--speculation", "off") as server:
-        assert [chunk["usage"] for chunk in server.stream(CHAT, body)] == [None] * 3
+        assert [chunk["usage"] for chunk in server.stream(CHAT, body)] == [None] * 4
         body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         counts = [chunk["usage"]["completion_tokens"] for chunk in server.stream(CHAT, body)]
-    assert counts == [1, 2, 3, 3]
+    assert counts == [0, 1, 2, 3, 3]
 
 
 def test_a_failure_midway_ends_a_stream_with_the_whole_replys_error(start, tmp_path):

@@ -68,6 +68,11 @@ def test_without_parallel_calls_only_the_first_is_returned(chat):
     assert calls_of(chat.create(**ASK, parallel_tool_calls=False).choices[0]) == CALLS[:1]
 
 
+def test_a_call_that_a_stop_string_ends_is_whole(chat):
+    (choice,) = chat.create(**ASK, stop="</tool_call>").choices
+    assert (choice.finish_reason, calls_of(choice)) == ("tool_calls", CALLS[:1])
+
+
 def test_a_call_that_is_cut_short_stays_text(chat):
     (choice,) = chat.create(**ASK, max_tokens=3).choices
     assert (choice.finish_reason, calls_of(choice)) == ("length", [])

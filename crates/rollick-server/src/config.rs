@@ -36,6 +36,9 @@ pub struct ServerConfig {
     /// Return the sampling mask of every token request that has one, unless it declines
     #[arg(long, default_value_if("trainer", "trl", "true"))]
     pub return_sampling_mask: bool,
+    /// Return a chat reply's thinking in `reasoning`, apart from its `content`
+    #[arg(long, value_name = "NAME")]
+    pub(crate) reasoning_parser: Option<ReasoningParser>,
     /// The most samples in unanswered requests; past that, requests get 503
     #[arg(long, value_name = "N", default_value_t = 131_072, value_parser = value_parser!(u32).range(1..=1 << 24))]
     pub max_queued_samples: u32,
@@ -49,6 +52,15 @@ pub struct ServerConfig {
     pub(crate) kv: KvConfig,
     #[command(flatten)]
     pub(crate) senders: SenderConfig,
+}
+
+/// vLLM's names. All of these models think between `<think>` tags.
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub(crate) enum ReasoningParser {
+    Qwen3,
+    DeepseekR1,
+    Olmo3,
 }
 
 fn parse_mode(name: &str) -> Result<LogprobsMode, serde_json::Error> {

@@ -25,6 +25,7 @@ use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::Split;
 
 /// All of a choice, or in a stream what it has gained.
+#[derive(Default)]
 pub(crate) struct Piece<'a> {
     /// Prompt-major: sample `j` of prompt `i` is `i * n + j`.
     pub index: usize,
@@ -54,6 +55,8 @@ pub(crate) trait Dialect: Send + 'static {
     const KV_PATH: &[&str] = &[];
     /// Whether it takes `kv_transfer_params` at all.
     const SPLITS: bool = true;
+    /// Whether a stream begins each choice with a piece that has no tokens.
+    const OPENS_CHOICES: bool = false;
 
     /// An id by which one prompt of the job can be aborted alone.
     fn prompt_id(&self, _prompt: usize) -> Option<String> {
@@ -179,6 +182,8 @@ struct Chunks<D> {
     events: SelectAll<BoxStream<'static, (usize, Result<Event, EngineError>)>>,
     /// Each choice's tokens so far, once it has had a chunk.
     counts: Vec<Option<usize>>,
+    /// A choice's first event, while its opening goes out.
+    put_off: Option<(usize, Result<Event, EngineError>)>,
     usage: Usage,
     over: bool,
     _place: Place,
@@ -212,14 +217,19 @@ impl<D: Dialect> Chunks<D> {
             n,
             events,
             counts,
+            put_off: None,
             usage,
             over: false,
             _place: place,
         }
     }
 
+    async fn next_event(&mut self) -> Option<(usize, Result<Event, EngineError>)> {
+        if self.put_off.is_some() { self.put_off.take() } else { self.events.next().await }
+    }
+
     async fn next(&mut self) -> Result<Option<D::Reply>, ApiError> {
-        while let Some((prompt, event)) = self.events.next().await {
+        while let Some((prompt, event)) = self.next_event().await {
             let token_ids = &self.prompts[prompt];
             let delta = match event? {
                 Event::Delta(delta) => delta,
@@ -228,22 +238,28 @@ impl<D: Dialect> Chunks<D> {
                     continue;
                 }
             };
-            let index = prompt * self.n + delta.index;
-            let total_tokens = self.counts[index].unwrap_or(0) + delta.tokens.len();
-            let first = self.counts[index].replace(total_tokens).is_none();
-            self.usage.add(0, 0, delta.tokens.len());
-            let choice = self.dialect.choice(Piece {
-                index,
-                seed: delta.seed,
-                prompt: first.then_some(token_ids),
-                prompt_logprobs: None,
-                tokens: delta.tokens,
-                text: delta.text.unwrap_or_default(),
-                finish: delta.finish,
-                weight_versions: delta.weight_versions,
-                routed_experts: delta.routed_experts,
-                cached_tokens: delta.cached_tokens,
-            })?;
+            let (index, seed) = (prompt * self.n + delta.index, delta.seed);
+            let first = self.counts[index].is_none();
+            let empty =
+                Piece { index, seed, prompt: first.then_some(token_ids), ..Piece::default() };
+            let piece = if first && D::OPENS_CHOICES {
+                self.put_off = Some((prompt, Ok(Event::Delta(delta))));
+                empty
+            } else {
+                Piece {
+                    tokens: delta.tokens,
+                    text: delta.text.unwrap_or_default(),
+                    finish: delta.finish,
+                    weight_versions: delta.weight_versions,
+                    routed_experts: delta.routed_experts,
+                    cached_tokens: delta.cached_tokens,
+                    ..empty
+                }
+            };
+            let total_tokens = self.counts[index].unwrap_or(0) + piece.tokens.len();
+            self.counts[index] = Some(total_tokens);
+            self.usage.add(0, 0, piece.tokens.len());
+            let choice = self.dialect.choice(piece)?;
             if !D::is_due(&choice) {
                 continue;
             }

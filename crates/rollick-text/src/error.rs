@@ -29,6 +29,8 @@ pub enum TextError {
     NoMessages,
     #[error("messages[{index}]: {reason}")]
     Message { index: usize, reason: String },
+    #[error("the chat template leaves out the message that the prompt is to go on from")]
+    MessageDropped,
     #[error("tools[{index}] must be an object")]
     Tool { index: usize },
     #[error("the chat template never reads `{0}`, so it would have no effect")]

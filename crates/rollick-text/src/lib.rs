@@ -4,12 +4,14 @@ mod chat;
 mod config;
 mod error;
 mod piece;
+mod reasoning;
 mod stream;
 mod tokenizer;
 mod tool_calls;
 
 pub use chat::ChatOptions;
 pub use error::TextError;
+pub use reasoning::ReasoningStream;
 pub use stream::{TextOptions, TextStream};
 pub use tokenizer::Tokenizer;
 pub use tool_calls::{ToolCall, ToolCallStream, ToolFormat};

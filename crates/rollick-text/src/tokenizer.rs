@@ -106,6 +106,55 @@ impl Tokenizer {
         self.encode(&self.render_chat(messages, options)?, false)
     }
 
+    /// A prompt that ends inside the last message, so that the model goes on with it. This is
+    /// transformers' `continue_final_message`. It has no use for `add_generation_prompt`.
+    pub fn render_unfinished_chat(
+        &self,
+        messages: &[Value],
+        options: &ChatOptions,
+    ) -> Result<String, TextError> {
+        self.chat.render_unfinished(messages, options)
+    }
+
+    /// The ids that add the messages of `turn` to an episode, whose prompt was `opening` and whose
+    /// last sampled token is `last`. They end the assistant's message unless that token did.
+    pub fn encode_turn(
+        &self,
+        opening: &[Value],
+        turn: &[Value],
+        options: &ChatOptions,
+        last: u32,
+        eos_token_ids: &[u32],
+    ) -> Result<Vec<u32>, TextError> {
+        let text = self.chat.render_turn(opening, turn, options)?;
+        // One EOS stands for another, as Llama's `<|eom_id|>` does after a call.
+        let was_sampled = |end: u32| {
+            let is_special = self.token(end, true).is_none();
+            end == last && is_special || [end, last].iter().all(|id| eos_token_ids.contains(id))
+        };
+        match self.encode(text.trim_start(), false)?.split_first() {
+            Some((&end, rest)) if was_sampled(end) => Ok(rest.into()),
+            _ => self.encode(&text, false),
+        }
+    }
+
+    /// Where each token of `text` starts in it, in characters. One that the tokenizer adds, or that
+    /// begins with a space, starts where the last one ended.
+    pub fn text_offsets(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+    ) -> Result<Vec<usize>, TextError> {
+        let encoding = (self.inner.encode_char_offsets(text, add_special_tokens))
+            .map_err(|error| TextError::Encode(error.to_string()))?;
+        let offsets = encoding.get_offsets().iter().scan(0, |reached, &(start, end)| {
+            let start = if start == end { *reached } else { start.min(*reached) };
+            *reached = end.max(*reached);
+            Some(start)
+        });
+        Ok(offsets.collect())
+    }
+
     /// How the chat template writes tool calls, if in a way that can be read back.
     pub fn tool_format(&self) -> Option<ToolFormat> {
         self.chat.tool_format

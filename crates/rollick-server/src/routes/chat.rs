@@ -1,13 +1,13 @@
 //! OpenAI's chat completions, with vLLM's extensions.
 
 use std::collections::HashMap;
+use std::slice;
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
 use rollick_core::{Request, Token};
-use rollick_engine::random_seed;
-use rollick_text::{ToolCall, ToolCallStream, ToolFormat};
+use rollick_text::{ReasoningStream, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -21,6 +21,7 @@ use crate::wire::conversation::Conversation;
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::KvTransferParams;
 use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
+use crate::wire::message::{Message, Reader, Rules, Thinking};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
 
 pub(super) const ID_PREFIX: &str = "chatcmpl-";
@@ -51,6 +52,8 @@ struct ChatFields {
     tool_choice: Option<Value>,
     /// False returns only a choice's first call.
     parallel_tool_calls: Option<bool>,
+    /// False leaves out `reasoning`.
+    include_reasoning: Option<bool>,
     /// Logprobs name tokens as `token_id:N`.
     return_tokens_as_token_ids: Option<bool>,
 }
@@ -82,33 +85,6 @@ struct ChatChoice {
     token_ids: Option<Vec<u32>>,
     #[serde(flatten)]
     ending: Ending,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Message {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    role: Option<&'static str>,
-    content: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    tool_calls: Option<Vec<Call>>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Call {
-    /// Only in a stream.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    index: Option<usize>,
-    id: String,
-    #[serde(rename = "type")]
-    kind: &'static str,
-    function: Function,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Function {
-    name: String,
-    /// A JSON object.
-    arguments: String,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -152,6 +128,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
         top_logprobs,
         tool_choice,
         parallel_tool_calls,
+        include_reasoning,
         return_tokens_as_token_ids,
     } = fields.take()?;
     let mut params = Sampling::take_openai(app, fields)?;
@@ -184,69 +161,81 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
         fields.ignore("tools.function.strict".into());
     }
     let unreadable = || {
-        let problem = "is not supported with this model's chat template, only with the Hermes and Qwen formats";
+        let problem = "is not supported with this model's chat template, only with the formats of Hermes, Qwen, Llama 3 and Mistral";
         ApiError::bad_request("tools", problem)
     };
     let tools = tools.map(|tools| {
         tokenizer.tool_format().ok_or_else(unreadable).map(|format| (format, tools.into()))
     });
     let tools = tools.transpose()?;
-    // The tags around a call may be special tokens.
-    params.skip_special_tokens &= tools.is_none();
+    let thinking = match (app.config.reasoning_parser, include_reasoning) {
+        (None, _) => Thinking::InContent,
+        (Some(_), Some(false)) => Thinking::Dropped,
+        (Some(_), _) => Thinking::Apart,
+    };
+    // The tags around a call or a thought may be special tokens.
+    let is_special = |tag| tokenizer.special_token_id(tag).is_some();
+    let needs_tags =
+        thinking != Thinking::InContent && ReasoningStream::TAGS.into_iter().any(is_special);
+    params.skip_special_tokens &= tools.is_none() && !needs_tags;
 
+    let continues = conversation.continues();
     let token_ids = conversation.encode(app, &messages, fields)?;
+    let rules = Rules {
+        thinking,
+        begun: begun(tokenizer, &token_ids, messages.last().filter(|_| continues))?,
+        tools,
+        max_calls: if parallel_tool_calls == Some(false) { 1 } else { usize::MAX },
+        streams: envelope.streams(),
+    };
     let dialect = Chat {
         spelling: Spelling {
             tokenizer: Some(tokenizer.clone()),
             as_ids: return_tokens_as_token_ids == Some(true),
         },
-        streams: envelope.streams(),
         logprobs: params.logprobs.is_some(),
         returns_token_ids: envelope.returns_token_ids(),
-        tools,
-        max_calls: if parallel_tool_calls == Some(false) { 1 } else { usize::MAX },
-        calls: HashMap::new(),
+        rules,
+        readers: HashMap::new(),
         prompt_token_ids: envelope.returns_token_ids().then(|| token_ids.clone()),
         prompt_logprobs: None,
     };
     Ok(Job { requests: vec![Request::new(token_ids, params)], envelope, dialect })
 }
 
+/// What the prompt has of the reply: a message that is to go on, or the tag that opens a thought.
+fn begun(
+    tokenizer: &Tokenizer,
+    prompt: &[u32],
+    unfinished: Option<&Value>,
+) -> Result<String, ApiError> {
+    if let Some(content) = unfinished.map(|message| &message["content"]) {
+        let parts = content.as_array().map_or(slice::from_ref(content), Vec::as_slice);
+        let text: String = parts.iter().filter_map(|p| p.as_str().or(p["text"].as_str())).collect();
+        if !text.is_empty() {
+            return Ok(text);
+        }
+    }
+    // Enough for the tag and its line ends, even at a byte a token.
+    let end = tokenizer.decode(&prompt[prompt.len().saturating_sub(16)..], false);
+    let end = end.map_err(|error| ApiError::text("messages", error))?;
+    let [open, _] = ReasoningStream::TAGS;
+    Ok(if end.trim_end().ends_with(open) { open } else { "" }.into())
+}
+
 struct Chat {
     spelling: Spelling,
-    streams: bool,
     logprobs: bool,
     returns_token_ids: bool,
-    /// Set if calls are looked for.
-    tools: Option<(ToolFormat, Arc<[Value]>)>,
-    max_calls: usize,
-    /// Each choice's parser, and how many calls it has returned.
-    calls: HashMap<usize, (ToolCallStream, usize)>,
+    rules: Rules,
+    /// By choice.
+    readers: HashMap<usize, Reader>,
     // Held until the first reply.
     prompt_token_ids: Option<Vec<u32>>,
     prompt_logprobs: Option<PromptLogprobs>,
 }
 
 impl Chat {
-    /// The content and new calls in a piece of text, and whether the choice has made any call.
-    fn split(&mut self, index: usize, text: String, last: bool) -> (String, Vec<Call>, bool) {
-        let Some((format, tools)) = &self.tools else { return (text, Vec::new(), false) };
-        let (stream, count) = self
-            .calls
-            .entry(index)
-            .or_insert_with(|| (ToolCallStream::new(*format, tools.clone()), 0));
-        let (content, found) = stream.push(&text, last);
-        let call = |(index, ToolCall { name, arguments })| Call {
-            index: self.streams.then_some(index),
-            id: format!("call_{:013x}", random_seed()),
-            kind: "function",
-            function: Function { name, arguments },
-        };
-        let calls: Vec<_> = (*count..self.max_calls).zip(found).map(call).collect();
-        *count += calls.len();
-        (content, calls, *count > 0)
-    }
-
     fn position(&self, token: &Token) -> Result<ChatPosition, ApiError> {
         let entry = |Ranked { id, logprob, .. }| {
             Ok(ChatEntry {
@@ -273,6 +262,8 @@ impl Dialect for Chat {
     type Reply = ChatResponse;
     const ID_PREFIX: &str = ID_PREFIX;
     const PARAM_NAMES: &[(&str, &str)] = &[("token_ids", "messages"), ("logprobs", "top_logprobs")];
+    // OpenAI's client counts the logprobs of a later choice's first chunk twice.
+    const OPENS_CHOICES: bool = true;
 
     fn choice(&mut self, piece: Piece) -> Result<ChatChoice, ApiError> {
         let Piece {
@@ -290,19 +281,18 @@ impl Dialect for Chat {
         if index == 0 {
             self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;
         }
-        let (content, calls, has_called) = self.split(index, text, finish.is_some());
+        let reader = self.readers.entry(index).or_insert_with(|| Reader::new(&self.rules));
+        let mut message = reader.read(&self.rules, text, finish.is_some());
+        message.role = prompt.map(|_| "assistant");
         let mut ending = Ending::new(finish, seed, weight_versions, routed_experts);
-        if has_called && ending.finish_reason == Some("stop") {
+        if reader.call_count > 0 && ending.finish_reason == Some("stop") {
             ending.finish_reason = Some("tool_calls");
         }
-        let message = Some(Message {
-            role: prompt.map(|_| "assistant"),
-            content: Some(content).filter(|content| !content.is_empty() || !has_called),
-            tool_calls: Some(calls).filter(|calls| !calls.is_empty()),
-        });
-        let (message, delta) = if self.streams { (None, message) } else { (message, None) };
+        let streams = self.rules.streams;
+        let (message, delta) = if streams { (None, Some(message)) } else { (Some(message), None) };
+        let has_logprobs = self.logprobs && !(streams && prompt.is_some());
         let content =
-            self.logprobs.then(|| tokens.iter().map(|token| self.position(token)).collect());
+            has_logprobs.then(|| tokens.iter().map(|token| self.position(token)).collect());
         Ok(ChatChoice {
             index,
             message,
@@ -322,7 +312,7 @@ impl Dialect for Chat {
         usage: Option<Usage>,
     ) -> ChatResponse {
         let Identity { id, model, created, kv_transfer_params } = identity;
-        let object = if self.streams { "chat.completion.chunk" } else { "chat.completion" };
+        let object = if self.rules.streams { "chat.completion.chunk" } else { "chat.completion" };
         let (prompt_token_ids, prompt_logprobs) =
             (self.prompt_token_ids.take(), self.prompt_logprobs.take());
         ChatResponse {

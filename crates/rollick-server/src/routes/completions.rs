@@ -128,6 +128,14 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
 
     let (texts, prompts) = prompt.encode(app, &params, add_special_tokens != Some(false))?;
     prompts::check_reply_size(app, &prompts, &params, echo || envelope.returns_token_ids())?;
+    let mut echo_offsets = Vec::new();
+    for (text, ids) in texts.iter().zip(&prompts).filter(|_| echo && params.logprobs.is_some()) {
+        let offsets =
+            app.tokenizer("prompt")?.text_offsets(text, add_special_tokens != Some(false));
+        let mut offsets = offsets.map_err(|error| ApiError::text("prompt", error))?;
+        // A text that has its own BOS got no second one.
+        echo_offsets.push(offsets.split_off(offsets.len() - ids.len()));
+    }
     let mut echoes = if echo { texts } else { Vec::new() };
     if echo
         && echoes.is_empty()
@@ -149,6 +157,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
         returns_prompt_logprobs,
         returns_token_ids: envelope.returns_token_ids(),
         echoes: echo.then_some(echoes),
+        echo_offsets,
         skip_special_tokens: params.skip_special_tokens,
         offsets: HashMap::new(),
     };
@@ -164,6 +173,8 @@ struct Completions {
     returns_token_ids: bool,
     /// With `echo`, each prompt's text if it has one.
     echoes: Option<Vec<String>>,
+    /// Where the tokens start in those, if they were sent as text and their logprobs are wanted.
+    echo_offsets: Vec<Vec<usize>>,
     skip_special_tokens: bool,
     /// Of the choices that are being streamed.
     offsets: HashMap<usize, Offsets>,
@@ -187,15 +198,11 @@ impl Offsets {
         }
     }
 
-    /// `echo` is what is left of a prompt as it was sent. It lacks the special tokens added since.
-    fn advance(&mut self, id: u32, echo: Option<&mut &str>) -> Result<usize, ApiError> {
+    fn advance(&mut self, id: u32) -> Result<usize, ApiError> {
         let start = self.next;
         let Some(text) = &mut self.text else { return Ok(start) };
         text.push(id).map_err(|error| ApiError::text("logprobs", error))?;
-        let piece = text.take();
-        if echo.is_none_or(|echo| echo.strip_prefix(&piece).map(|rest| *echo = rest).is_some()) {
-            self.next += piece.chars().count();
-        }
+        self.next += text.take().chars().count();
         Ok(start)
     }
 }
@@ -244,7 +251,7 @@ impl Dialect for Completions {
         } = piece;
         let echoed = prompt.filter(|_| self.echoes.is_some());
         let echo = echoed.and(self.echoes.as_ref()).and_then(|echoes| echoes.get(index / self.n));
-        let mut echo = echo.map_or("", String::as_str);
+        let echo = echo.map_or("", String::as_str);
         text.insert_str(0, echo);
         let mut logprobs = self.logprobs.then(CompletionLogprobs::default);
         if let Some(logprobs) = &mut logprobs {
@@ -258,11 +265,13 @@ impl Dialect for Completions {
             });
             let mut in_echo = Offsets::new(&self.spelling, &[], false, 0);
             let scores = once(None).chain(prompt_logprobs.unwrap_or_default().iter().map(Some));
+            let mut as_sent = self.echo_offsets.get(index / self.n).into_iter().flatten();
             for (&id, token) in echoed.unwrap_or_default().iter().zip(scores) {
-                self.list(logprobs, in_echo.advance(id, Some(&mut echo))?, id, token)?;
+                let offset = as_sent.next().map_or_else(|| in_echo.advance(id), |&at| Ok(at))?;
+                self.list(logprobs, offset, id, token)?;
             }
             for token in &tokens {
-                self.list(logprobs, offsets.advance(token.id, None)?, token.id, Some(token))?;
+                self.list(logprobs, offsets.advance(token.id)?, token.id, Some(token))?;
             }
             self.offsets.extend(finish.is_none().then_some((index, offsets)));
         }

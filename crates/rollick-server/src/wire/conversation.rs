@@ -1,6 +1,6 @@
 //! The fields that say how a chat template turns messages into a prompt.
 
-use rollick_text::{ChatOptions, TextError};
+use rollick_text::{ChatOptions, TextError, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -17,13 +17,19 @@ pub(crate) struct Conversation {
     pub tools: Option<Vec<Value>>,
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
-    /// Default: true.
+    /// Default: true, unless the final message goes on.
     add_generation_prompt: Option<bool>,
+    /// The reply goes on with the last message's text.
+    continue_final_message: Option<bool>,
     /// Default: false for messages, whose template writes its own, and true for a plain prompt.
     add_special_tokens: Option<bool>,
 }
 
 impl Conversation {
+    pub fn continues(&self) -> bool {
+        self.continue_final_message == Some(true)
+    }
+
     /// Encodes a prompt that goes through no template.
     pub fn encode_plain(
         self,
@@ -31,11 +37,18 @@ impl Conversation {
         prompt: &str,
         fields: &mut Fields,
     ) -> Result<Vec<u32>, ApiError> {
-        let Self { tools, chat_template_kwargs, add_generation_prompt, add_special_tokens } = self;
+        let Self {
+            tools,
+            chat_template_kwargs,
+            add_generation_prompt,
+            continue_final_message,
+            add_special_tokens,
+        } = self;
         for (name, given) in [
             ("tools", tools.is_some()),
             ("chat_template_kwargs", chat_template_kwargs.is_some()),
             ("add_generation_prompt", add_generation_prompt.is_some()),
+            ("continue_final_message", continue_final_message == Some(true)),
         ] {
             if given {
                 fields.ignore(name.into());
@@ -50,7 +63,21 @@ impl Conversation {
         messages: &[Value],
         fields: &mut Fields,
     ) -> Result<Vec<u32>, ApiError> {
-        let Self { tools, chat_template_kwargs, add_generation_prompt, add_special_tokens } = self;
+        let Self {
+            tools,
+            chat_template_kwargs,
+            add_generation_prompt,
+            continue_final_message,
+            add_special_tokens,
+        } = self;
+        let render = match (continue_final_message, add_generation_prompt) {
+            (Some(true), Some(true)) => {
+                let problem = "cannot go with add_generation_prompt, which starts a new message";
+                return Err(ApiError::bad_request("continue_final_message", problem));
+            }
+            (Some(true), _) => Tokenizer::render_unfinished_chat,
+            _ => Tokenizer::render_chat,
+        };
         let mut options = ChatOptions {
             add_generation_prompt: add_generation_prompt.unwrap_or(true),
             tools: tools.filter(|tools| !tools.is_empty()),
@@ -63,7 +90,7 @@ impl Conversation {
             ));
         }
         loop {
-            match app.tokenizer("messages")?.render_chat(messages, &options) {
+            match render(app.tokenizer("messages")?, messages, &options) {
                 Ok(text) => return app.encode("messages", &text, add_special_tokens == Some(true)),
                 // Clients send the same kwargs to every model, and vLLM lets them.
                 Err(TextError::Unread(name)) if options.kwargs.shift_remove(&name).is_some() => {

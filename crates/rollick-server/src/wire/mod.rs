@@ -6,6 +6,7 @@ pub(crate) mod conversation;
 pub(crate) mod fields;
 pub(crate) mod kv_transfer;
 pub(crate) mod logprobs;
+pub(crate) mod message;
 pub(crate) mod options;
 pub(crate) mod prompts;
 pub(crate) mod routed_experts;

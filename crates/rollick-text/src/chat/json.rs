@@ -1,12 +1,15 @@
 //! The `tojson` of transformers, which is Python's `json.dumps`.
 
 use minijinja::Error;
-use minijinja::value::{Kwargs, Value};
+use minijinja::value::{Kwargs, Value, ValueKind};
 use serde_json::Value as Json;
 
+use super::arguments::Digits;
 use super::python::{float_repr, invalid};
 
 const MAX_INDENT: usize = 64;
+/// A namespace can hold itself.
+const MAX_DEPTH: usize = 256;
 
 pub(super) fn tojson(
     value: &Value,
@@ -27,11 +30,7 @@ pub(super) fn tojson(
     if value.is_undefined() {
         return Err(invalid("tojson was given an undefined value"));
     }
-    let mut json = serde_json::to_value(value).map_err(|error| invalid(error.to_string()))?;
-    if sort_keys {
-        json.sort_all_objects();
-    }
-    Ok(Style { ensure_ascii, indent, comma, colon }.dump(&json, 0))
+    Style { ensure_ascii, sort_keys, indent, comma, colon }.dump(value, 0)
 }
 
 fn indent_unit(indent: Value) -> Result<String, Error> {
@@ -44,32 +43,47 @@ fn indent_unit(indent: Value) -> Result<String, Error> {
 
 struct Style {
     ensure_ascii: bool,
+    sort_keys: bool,
     indent: Option<String>,
     comma: String,
     colon: String,
 }
 
 impl Style {
-    fn dump(&self, json: &Json, depth: usize) -> String {
-        match json {
-            Json::Array(items) if !items.is_empty() => {
-                let items = items.iter().map(|item| self.dump(item, depth + 1));
-                format!("[{}]", self.lay_out(items.collect(), depth))
-            }
-            Json::Object(fields) if !fields.is_empty() => {
-                let fields = fields.iter().map(|(key, value)| {
-                    self.quote(key) + &self.colon + &self.dump(value, depth + 1)
-                });
-                format!("{{{}}}", self.lay_out(fields.collect(), depth))
-            }
-            Json::String(text) => self.quote(text),
-            _ => {
-                json.as_f64().filter(|_| json.is_f64()).map_or_else(|| json.to_string(), float_repr)
-            }
+    fn dump(&self, value: &Value, depth: usize) -> Result<String, Error> {
+        if let Some(Digits(digits)) = value.downcast_object_ref() {
+            return Ok(digits.clone());
         }
+        Ok(match value.kind() {
+            _ if depth > MAX_DEPTH => return Err(invalid("tojson's value is nested too deeply")),
+            ValueKind::Seq | ValueKind::Iterable => {
+                let items = value.try_iter()?.map(|item| self.dump(&item, depth + 1));
+                format!("[{}]", self.lay_out(items.collect::<Result<_, _>>()?, depth))
+            }
+            ValueKind::Map => {
+                let mut keys: Vec<_> = value.try_iter()?.collect();
+                if self.sort_keys {
+                    keys.sort();
+                }
+                let fields = keys.iter().map(|key| {
+                    let item = self.dump(&value.get_item(key)?, depth + 1)?;
+                    Ok(self.quote(&key.to_string()) + &self.colon + &item)
+                });
+                format!("{{{}}}", self.lay_out(fields.collect::<Result<_, Error>>()?, depth))
+            }
+            _ => match serde_json::to_value(value).map_err(|error| invalid(error.to_string()))? {
+                Json::String(text) => self.quote(&text),
+                json => {
+                    json.as_f64().filter(|_| json.is_f64()).map_or(json.to_string(), float_repr)
+                }
+            },
+        })
     }
 
     fn lay_out(&self, items: Vec<String>, depth: usize) -> String {
+        if items.is_empty() {
+            return String::new();
+        }
         let line = |depth| match &self.indent {
             Some(unit) => format!("\n{}", unit.repeat(depth)),
             None => String::new(),

@@ -1,10 +1,12 @@
 //! Checks messages, and turns OpenAI's wire forms into those that templates expect.
 
+use minijinja::value::{Serde, Value as Variable};
 use serde_json::{Map, Value};
 
+use super::arguments;
 use crate::TextError;
 
-type Message = Map<String, Value>;
+pub(super) type Message = Map<String, Value>;
 
 pub(super) fn prepare(messages: &[Value]) -> Result<Vec<Message>, TextError> {
     if messages.is_empty() {
@@ -22,18 +24,52 @@ fn prepare_one(message: &Value) -> Result<Message, String> {
     if !message.get("role").is_some_and(Value::is_string) {
         return Err("`role` must be a string".into());
     }
-    match message.get_mut("content") {
-        None | Some(Value::String(_)) => {}
-        Some(content) => *content = join_parts(content)?.into(),
+    // As in vLLM. Many templates add the content to a string.
+    match message.entry("content").or_insert("".into()) {
+        Value::String(_) => {}
+        content => *content = join_parts(content)?.into(),
     }
-    if let Some(calls) = message.get_mut("tool_calls") {
-        let calls = calls.as_array_mut().ok_or("`tool_calls` must be a list")?;
-        for (index, call) in calls.iter_mut().enumerate() {
-            parse_arguments(call).map_err(|reason| format!("tool_calls[{index}]: {reason}"))?;
+    if let Some(calls) = message.get("tool_calls") {
+        let calls = calls.as_array().ok_or("`tool_calls` must be a list")?;
+        if let Some(index) = calls.iter().position(|call| !call.is_object()) {
+            return Err(format!("tool_calls[{index}]: a tool call must be an object"));
+        }
+        // Templates take the key alone to mean a call.
+        if calls.is_empty() {
+            message.shift_remove("tool_calls");
         }
     }
     alias_reasoning(&mut message);
     Ok(message)
+}
+
+/// What a template sees. Unless it `knows_developer`, that role is the system's.
+pub(super) fn variable(message: &Message, knows_developer: bool) -> Variable {
+    with_fields(message, |key, value| match (key, value) {
+        ("role", _) if value == "developer" && !knows_developer => Some("system".into()),
+        ("tool_calls", Value::Array(calls)) => {
+            Some(calls.iter().filter_map(Value::as_object).map(call).collect())
+        }
+        _ => None,
+    })
+}
+
+/// Templates pass `arguments` to `tojson`, which would encode a JSON string a second time.
+fn call(fields: &Message) -> Variable {
+    with_fields(fields, |key, value| match (key, value) {
+        ("function", Value::Object(function)) => Some(call(function)),
+        // The model wrote them, and a refusal would end its episode for good. vLLM empties them too.
+        ("arguments", Value::String(_) | Value::Null) => {
+            value.as_str().and_then(arguments::parse).or_else(|| arguments::parse("{}"))
+        }
+        _ => None,
+    })
+}
+
+fn with_fields(fields: &Message, replace: impl Fn(&str, &Value) -> Option<Variable>) -> Variable {
+    Variable::from_pairs(fields.iter().map(|(key, value)| {
+        (key.as_str(), replace(key, value).unwrap_or_else(|| Serde(value).into()))
+    }))
 }
 
 /// One part to a line, as vLLM joins them.
@@ -54,24 +90,6 @@ fn part_text(part: &Value) -> Result<&str, String> {
         Some(other) => Err(format!("parts of type `{other}` are not supported, only `text`")),
         None => Err("a part must be an object with a string `type`".into()),
     }
-}
-
-/// Templates pass `arguments` to `tojson`, which would encode a JSON string a second time.
-fn parse_arguments(call: &mut Value) -> Result<(), String> {
-    if !call.is_object() {
-        return Err("a tool call must be an object".into());
-    }
-    let path = if call.get("function").is_some() { "/function/arguments" } else { "/arguments" };
-    if let Some(arguments) = call.pointer_mut(path)
-        && let Some(text) = arguments.as_str()
-    {
-        // Clients send "" for a call without arguments.
-        let text = if text.trim().is_empty() { "{}" } else { text };
-        *arguments = serde_json::from_str(text)
-            .map(Value::Object)
-            .map_err(|error| format!("`arguments` is not a JSON object: {error}"))?;
-    }
-    Ok(())
 }
 
 /// Reasoning arrives under three names; transformers fills the two that templates read.

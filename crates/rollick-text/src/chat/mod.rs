@@ -1,5 +1,6 @@
 //! From a conversation to a prompt: choosing the template and giving it its variables.
 
+mod arguments;
 mod json;
 mod messages;
 mod python;
@@ -8,14 +9,18 @@ mod template;
 use std::collections::BTreeMap;
 
 use minijinja::value::Serde;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
+use self::messages::Message;
 use self::template::{Template, Variables};
 use crate::config::Config;
 use crate::{TextError, ToolFormat};
 
 /// Variables that have an argument of their own.
 const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
+/// Shows where a message's text ends in a prompt. The space shows whether the template trims it.
+const MARK: &str = "ROLLICK\u{E000}END ";
 
 /// What a chat template gets beside the messages.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,16 +57,62 @@ impl Chat {
     }
 
     pub fn render(&self, messages: &[Value], options: &ChatOptions) -> Result<String, TextError> {
-        let ChatOptions { add_generation_prompt, tools, kwargs } = options;
+        self.render_prepared(&messages::prepare(messages)?, options, options.add_generation_prompt)
+    }
+
+    /// The prompt up to the end of the last message's text.
+    pub fn render_unfinished(
+        &self,
+        messages: &[Value],
+        options: &ChatOptions,
+    ) -> Result<String, TextError> {
+        let mut messages = messages::prepare(messages)?;
+        let last = messages.last_mut().expect("there is one");
+        last["content"] = format!("{}{MARK}", last["content"].as_str().unwrap_or_default()).into();
+        let text = self.render_prepared(&messages, options, false)?;
+        let (before, after) = text.rsplit_once(MARK.trim_end()).ok_or(TextError::MessageDropped)?;
+        Ok(if after.starts_with(' ') { before } else { before.trim_end() }.into())
+    }
+
+    /// What follows an assistant's text when `turn` comes after it: the end of its message, those of
+    /// `turn`, and the start of its next.
+    pub fn render_turn(
+        &self,
+        opening: &[Value],
+        turn: &[Value],
+        options: &ChatOptions,
+    ) -> Result<String, TextError> {
+        let mut messages = messages::prepare(opening)?;
+        let reply = json!({"role": "assistant", "content": MARK.trim_end()});
+        messages.extend(messages::prepare(&[reply])?);
+        let after_reply = |messages: &[Message]| {
+            let text = self.render_prepared(messages, options, options.add_generation_prompt)?;
+            let (_, after) = text.split_once(MARK.trim_end()).ok_or(TextError::MessageDropped)?;
+            Ok::<_, TextError>(after.to_owned())
+        };
+        // Some templates refuse to open a turn after the assistant's own.
+        let without = after_reply(&messages).ok();
+        messages.extend(messages::prepare(turn)?);
+        let with = after_reply(&messages)?;
+        if without.as_ref() == Some(&with) { Err(TextError::MessageDropped) } else { Ok(with) }
+    }
+
+    fn render_prepared(
+        &self,
+        messages: &[Message],
+        ChatOptions { tools, kwargs, .. }: &ChatOptions,
+        add_generation_prompt: bool,
+    ) -> Result<String, TextError> {
         let template = self.select(tools.is_some())?;
         if let Some(index) = tools.iter().flatten().position(|tool| !tool.is_object()) {
             return Err(TextError::Tool { index });
         }
 
         let mut variables = self.defaults.clone();
-        variables.insert("messages".into(), Serde(messages::prepare(messages)?).into());
+        let messages = messages.iter().map(|m| messages::variable(m, template.knows_developer));
+        variables.insert("messages".into(), messages.collect());
         variables.insert("tools".into(), Serde(tools).into());
-        variables.insert("add_generation_prompt".into(), (*add_generation_prompt).into());
+        variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
         for (name, value) in kwargs {
             if RESERVED.contains(&name.as_str()) || template.has_function(name) {
                 return Err(TextError::ReservedKwarg(name.clone()));

@@ -25,6 +25,8 @@ pub(super) struct Template {
     /// The variables that the source mentions, or why it did not compile.
     mentions: Result<HashSet<String>, Error>,
     env: Environment<'static>,
+    /// Whether the source names that role.
+    pub knows_developer: bool,
 }
 
 impl Template {
@@ -32,7 +34,8 @@ impl Template {
         let mut env = environment();
         let mentions = (env.add_template_owned(NAME, translate(&text)))
             .and_then(|()| Ok(env.get_template(NAME)?.undeclared_variables(false)));
-        Self { file, mentions, env }
+        let knows_developer = text.contains("'developer'") || text.contains("\"developer\"");
+        Self { file, mentions, env, knows_developer }
     }
 
     pub fn has_function(&self, name: &str) -> bool {

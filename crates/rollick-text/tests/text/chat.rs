@@ -99,7 +99,8 @@ fn text_parts_are_joined_by_newlines() {
 
 #[test]
 fn tool_arguments_in_a_string_arrive_as_an_object() {
-    for (arguments, expected) in [(r#"{"x": 1}"#, json!({"x": 1})), ("", json!({}))] {
+    let malformed = ["", "{\"x\": ", "[1]", "null"].map(|arguments| (arguments, json!({})));
+    for (arguments, expected) in [(r#"{"x": 1}"#, json!({"x": 1}))].into_iter().chain(malformed) {
         let calls = json!([{"function": {"arguments": arguments}}, {"arguments": arguments}]);
         let message = seen(json!({"role": "assistant", "tool_calls": calls})).unwrap();
         let calls = json!([{"function": {"arguments": expected}}, {"arguments": expected}]);
@@ -108,10 +109,33 @@ fn tool_arguments_in_a_string_arrive_as_an_object() {
 }
 
 #[test]
+fn tool_arguments_keep_their_order_and_digits() {
+    let arguments =
+        r#"{"z": [-123456789012345678901234567890123456789012, 1.0], "a": {"k": null}}"#;
+    let messages = [json!({"role": "assistant", "tool_calls": [{"arguments": arguments}]})];
+    let template = "{% set a = messages[0].tool_calls[0].arguments %}{{ a | tojson }} {{ a.z[0] }}";
+    let expected = format!("{arguments} -123456789012345678901234567890123456789012");
+    assert_eq!(run(template, &messages, &Default::default()).unwrap(), expected);
+}
+
+#[test]
+fn a_developer_is_the_system_to_a_template_without_that_role() {
+    let messages = [json!({"role": "developer"})];
+    for (template, role) in [("", "system"), ("{% if x == 'developer' %}{% endif %}", "developer")]
+    {
+        let template = format!("{template}{{{{ messages[0].role }}}}");
+        assert_eq!(run(&template, &messages, &Default::default()).unwrap(), role);
+    }
+}
+
+#[test]
 fn null_fields_are_dropped_and_reasoning_gets_its_usual_names() {
     assert_eq!(
-        seen(json!({"role": "assistant", "content": null, "reasoning": "r"})).unwrap(),
-        json!({"role": "assistant", "reasoning": "r", "thinking": "r", "reasoning_content": "r"}),
+        seen(
+            json!({"role": "a", "content": null, "name": null, "tool_calls": [], "reasoning": "r"})
+        )
+        .unwrap(),
+        json!({"role": "a", "content": "", "reasoning": "r", "thinking": "r", "reasoning_content": "r"}),
     );
 }
 
@@ -126,7 +150,7 @@ fn a_bad_message_is_named_by_its_index() {
             json!({"role": "user", "content": [{"type": "image_url"}]}),
             "content[0]: parts of type `image_url`",
         ),
-        (json!({"role": "a", "tool_calls": [{"arguments": "{"}]}), "tool_calls[0]: `arguments`"),
+        (json!({"role": "a", "tool_calls": [1]}), "tool_calls[0]: a tool call must be"),
     ] {
         assert_fails(seen(message), &format!("messages[1]: {words}"));
     }

@@ -2,3 +2,4 @@ mod chat;
 mod folder;
 mod loading;
 mod streaming;
+mod tool_calls;

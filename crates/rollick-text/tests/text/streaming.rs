@@ -123,6 +123,17 @@ fn only_half_characters_and_starts_of_stop_strings_are_held_back() {
 }
 
 #[test]
+fn offsets_count_the_text_as_it_was_sent() {
+    let mut file = sentencepiece();
+    file["normalizer"] = serde_json::json!({"type": "Lowercase"});
+    file["pre_tokenizer"] = serde_json::json!({"type": "Metaspace", "replacement": "▁"});
+    file["model"] = serde_json::json!({
+        "type": "WordLevel", "unk_token": "▁one", "vocab": {"▁one": 0, "▁two": 1, "▁three": 2},
+    });
+    assert_eq!(load(file, &[]).text_offsets("One two three", true).unwrap(), [0, 0, 3, 7]);
+}
+
+#[test]
 fn a_stop_string_may_end_inside_a_token_and_the_earliest_wins() {
     let stream = stream(byte_level(), &[], stops(&["", " ", "b h"]));
     assert_eq!(run(stream, &[AB, HI, AB]), stopped("a", "b h", 2));

@@ -18,7 +18,8 @@ class Sampler(NamedTuple):
         """With the whole prompt computed anew."""
         self.engine.reset_prefix_cache()
         usual = {"seed": 0, "max_tokens": NEW_TOKENS, "top_p": TOP_P, "ignore_eos": True}
-        return self.engine.generate([prompt], adapter=self.adapter, **usual | params)[0]
+        params = usual | params
+        return self.engine.generate([prompt], adapter=self.adapter, **params)[0]
 
     def score(self, ids: list[int]) -> list[float]:
         self.engine.reset_prefix_cache()

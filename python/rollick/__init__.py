@@ -1,6 +1,8 @@
 """A rollout engine for reinforcement learning on language models."""
 
 from ._engine import Engine
+from ._episode import Episode
+from ._handle import RequestHandle
 from ._live_model import base_of, named_weights
 from ._native import VERSION, EngineError, derive_seed, random_seed
 from ._outputs import Completion, EngineInfo, RequestOutput, RoutedExperts, Score, Stats, WeightSpan
@@ -14,7 +16,9 @@ __all__ = [
     "Engine",
     "EngineError",
     "EngineInfo",
+    "Episode",
     "Prompt",
+    "RequestHandle",
     "RequestOutput",
     "RoutedExperts",
     "SamplingParams",

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import json
+import operator
 import os
 import tempfile
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypeVar
 
 from . import _adapters, _gpu_update, _live_model, _log, _native
-from ._outputs import EngineInfo, RequestOutput, Score, Stats
-from ._params import SamplingParams, params_as_json
-from ._prompts import Prompt, TokenIds, encode_prompts
-from ._tensors import NamedTensors, import_tensors
-from ._waiting import next_output, next_output_async
+from ._handle import RequestHandle
+from ._outputs import EngineInfo, RequestOutput, Score, Stats, request_output
+from ._params import SamplingParams, params_as_json, warn_of_equal_samples
+from ._prompts import Prompt, TokenIds, encode_prompts, is_chat, listed
+from ._tensors import NamedTensors, import_tensors, on_this_stream
+from ._waiting import wait, wait_async
 
 PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 E = TypeVar("E", bound="Engine")
@@ -48,7 +52,7 @@ class Engine:
         max_lora_rank: int | None = None,
         max_loras: int | None = None,
         idle_cache_tokens: int | None = None,
-        weight_version: str | None = None,
+        weight_version: str | int | None = None,
         weights: NamedTensors | Any = None,
     ) -> None:
         settings = {
@@ -69,7 +73,7 @@ class Engine:
             "max_lora_rank": max_lora_rank,
             "max_loras": max_loras,
             "idle_cache_tokens": idle_cache_tokens,
-            "weight_version": weight_version,
+            "weight_version": label_of(weight_version),
         }
         tensors = None if weights is None else _tensors_of(weights)
         with _log.flushing():
@@ -142,9 +146,11 @@ class Engine:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[list[int]]:
         """The token ids that `generate` would run for each prompt."""
-        encoded = encode_prompts(self._native, prompts, tools, chat_template_kwargs)
+        chat = tools, chat_template_kwargs, continue_final_message
+        encoded = encode_prompts(self._native, prompts, *chat)
         return [list(token_ids) for token_ids in encoded]
 
     def generate(
@@ -157,6 +163,7 @@ class Engine:
         adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         **overrides: Any,
     ) -> list[RequestOutput]:
         """Samples each prompt, and returns the groups in the prompts' order.
@@ -165,9 +172,12 @@ class Engine:
         all prompts or has one item for each, and `overrides` replace its fields. `adapter`
         names a loaded one. Nothing runs unless every prompt is valid.
         """
-        encoded = encode_prompts(self._native, prompts, tools, chat_template_kwargs)
-        with self._running(encoded, params, overrides, priority, cache_salt, adapter) as batch:
-            outputs = [next_output(batch) for _ in encoded]
+        chat = tools, chat_template_kwargs, continue_final_message
+        encoded, labels = encode_prompts(self._native, prompts, *chat), self._labels()
+        each = params_as_json(params, overrides, len(encoded))
+        # A traceback can keep the batch alive, so dropping it would not be enough.
+        with contextlib.closing(self._start(encoded, each, priority, cache_salt, adapter)) as batch:
+            outputs = [request_output(wait(batch, batch.take), labels) for _ in encoded]
         return sorted(outputs, key=lambda output: output.index)
 
     async def generate_async(
@@ -180,6 +190,7 @@ class Engine:
         adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         **overrides: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """As `generate`, but yields each group as it finishes.
@@ -187,10 +198,36 @@ class Engine:
         The work starts with the iteration. Cancelling, closing or dropping the iterator aborts
         what is left.
         """
-        encoded = encode_prompts(self._native, prompts, tools, chat_template_kwargs)
-        with self._running(encoded, params, overrides, priority, cache_salt, adapter) as batch:
+        given, chat = listed(prompts), (tools, chat_template_kwargs, continue_final_message)
+        # Token ids need no work, and reach the engine before the loop runs anything else.
+        if any(isinstance(prompt, str) or is_chat(prompt) for prompt in given):
+            encoded = await asyncio.to_thread(encode_prompts, self._native, given, *chat)
+        else:
+            encoded = encode_prompts(self._native, given, *chat)
+        each, labels = params_as_json(params, overrides, len(encoded)), self._labels()
+        with contextlib.closing(self._start(encoded, each, priority, cache_salt, adapter)) as batch:
             for _ in encoded:
-                yield await next_output_async(batch)
+                yield request_output(await wait_async(batch, batch.take), labels)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        adapter: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        **overrides: Any,
+    ) -> RequestHandle:
+        """Starts one prompt, and returns at once. The arguments are those of `generate`."""
+        chat = tools, chat_template_kwargs, continue_final_message
+        encoded = encode_prompts(self._native, [prompt], *chat)
+        each, labels = params_as_json(params, overrides, 1), self._labels()
+        batch = self._start(encoded, each, priority, cache_salt, adapter, by_sample=True)
+        return RequestHandle(self, batch, json.loads(each[0])["n"], labels)
 
     def score(
         self, token_id_lists: Iterable[TokenIds], top_k: int = 0, *, adapter: str | None = None
@@ -201,7 +238,9 @@ class Engine:
         )
         return [score_of(output) for output in outputs]
 
-    def update_weights(self, weights: NamedTensors | Any, *, version: str | None = None) -> None:
+    def update_weights(
+        self, weights: NamedTensors | Any, *, version: str | int | None = None
+    ) -> None:
         """Replaces some or all of the weights, or on an error none, and drops cached prefixes.
 
         `weights` is a torch model, or a mapping or iterable of names and DLPack tensors. Unless the
@@ -209,6 +248,7 @@ class Engine:
         change during the call, except that an iterator may reuse its buffer for the next item.
         Tensors on the engine's own GPU are read there.
         """
+        version = label_of(version)
         with _log.flushing():
             if intake := self._native.intake():
                 return _gpu_update.update(self._native, intake, weights, version)
@@ -216,6 +256,12 @@ class Engine:
             self._native.update_weights(
                 _tensors_of(weights), version, _live_model.is_model(weights)
             )
+
+    async def update_weights_async(
+        self, weights: NamedTensors | Any, *, version: str | int | None = None
+    ) -> None:
+        """As `update_weights`, while the event loop runs on. Cancelling does not stop it."""
+        await asyncio.to_thread(on_this_stream(self.update_weights), weights, version=version)
 
     def load_adapter(
         self, name: str, source: str | os.PathLike[str] | NamedTensors | Any, config: Any = None
@@ -270,23 +316,29 @@ class Engine:
         """TRL's engine has one for the calls that name none."""
         return named
 
-    @contextlib.contextmanager
-    def _running(
+    def _labels(self) -> dict[str, str]:
+        """Other names for weight versions, in the results of a call that starts now."""
+        return {}
+
+    def _start(
         self,
         prompts: list[Sequence[int]],
-        params: SamplingParams | Iterable[SamplingParams] | None,
-        overrides: Mapping[str, Any],
+        params: list[str],
         priority: int,
         cache_salt: str | None,
         adapter: str | None,
-    ) -> Iterator[_native.Batch]:
-        requests = zip(prompts, params_as_json(params, overrides, len(prompts)), strict=True)
-        adapter = self._adapter_for(adapter)
+        by_sample: bool = False,
+    ) -> _native.Batch:
+        requests, adapter = list(zip(prompts, params, strict=True)), self._adapter_for(adapter)
         with _log.flushing():
-            batch = self._native.submit(list(requests), priority, cache_salt, adapter)
-        # A traceback can keep the batch alive, so dropping it would not be enough.
-        with contextlib.closing(batch):
-            yield batch
+            batch = self._native.submit(requests, priority, cache_salt, adapter, by_sample)
+        warn_of_equal_samples(requests)
+        return batch
+
+
+def label_of(version: str | int | None) -> str | None:
+    """Trainers label weights by their step."""
+    return str(operator.index(version)) if isinstance(version, SupportsIndex) else version
 
 
 def _tensors_of(weights: NamedTensors | Any) -> list[_native.Tensor]:

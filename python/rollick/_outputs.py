@@ -1,6 +1,7 @@
 """What an engine returns: plain values that pickle and compare."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -125,11 +126,14 @@ class Stats:
     accepted_tokens: int = 0
 
 
-def request_output(fields: dict[str, Any]) -> RequestOutput:
-    """From what the native module gives."""
-    for completion in fields["completions"]:
-        completion["weight_versions"] = [WeightSpan(*s) for s in completion["weight_versions"]]
-        if experts := completion["routed_experts"]:
-            completion["routed_experts"] = RoutedExperts(**experts)
-    fields["completions"] = [Completion(**completion) for completion in fields["completions"]]
+def completion(fields: dict[str, Any], labels: Mapping[str, str]) -> Completion:
+    """From what the native module gives. `labels` renames weight versions."""
+    spans = [WeightSpan(labels.get(name, name), *ends) for name, *ends in fields["weight_versions"]]
+    experts = fields["routed_experts"] and RoutedExperts(**fields["routed_experts"])
+    fields = fields | {"weight_versions": spans, "routed_experts": experts}
+    return Completion(**fields)
+
+
+def request_output(fields: dict[str, Any], labels: Mapping[str, str]) -> RequestOutput:
+    fields = fields | {"completions": [completion(one, labels) for one in fields["completions"]]}
     return RequestOutput(**fields)

@@ -1,10 +1,13 @@
 """Sampling parameters."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
+
+from ._log import logger
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,9 @@ class SamplingParams:
         for name, value in vars(self).items():
             lone_stop = name == "stop" and isinstance(value, str)
             object.__setattr__(self, name, (value,) if lone_stop else _plain(name, value))
+        # How vLLM and verl turn it off.
+        if self.top_k == -1:
+            object.__setattr__(self, "top_k", 0)
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -78,3 +84,27 @@ def params_as_json(
     if len(encoded) != count:
         raise ValueError(f"there are {len(encoded)} params for {count} prompts")
     return encoded
+
+
+def warn_of_equal_samples(requests: Sequence[tuple[Sequence[int], str]]) -> None:
+    """Trainers repeat a prompt to get a group, and one seed would leave it with no variance."""
+
+    @functools.cache
+    def is_seeded_draw(params: str) -> bool:
+        fields = json.loads(params)
+        draws = fields["temperature"] and fields["top_k"] != 1 and fields["max_tokens"] != 0
+        return fields["seed"] is not None and bool(draws)
+
+    firsts: dict[tuple[tuple[int, ...], str], int] = {}
+    for index, (prompt, params) in enumerate(requests):
+        first = (
+            firsts.setdefault((tuple(prompt), params), index) if is_seeded_draw(params) else index
+        )
+        if first != index:
+            logger.warning(
+                "prompts %d and %d are the same and have one seed, so their samples will be equal; "
+                "for a group, give the prompt once with n",
+                first,
+                index,
+            )
+            return

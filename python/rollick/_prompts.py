@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from . import _native
+from ._log import logger
 
 
 class Array(Protocol):
@@ -15,40 +16,72 @@ TokenIds: TypeAlias = Sequence[int] | Array
 Prompt: TypeAlias = TokenIds | str | Sequence[Mapping[str, Any]]
 
 
+def listed(prompts: Iterable[Prompt]) -> list[Any]:
+    """With arrays and tensors as lists."""
+    if isinstance(prompts, str | bytes | Mapping):
+        raise TypeError(f"prompts must be a list of prompts, not a {type(prompts).__name__}")
+    return [prompt.tolist() if hasattr(prompt, "tolist") else prompt for prompt in prompts]
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def messages_as_json(messages: Sequence[Mapping[str, Any]]) -> str:
+    if not (is_chat(messages) and all(isinstance(message, Mapping) for message in messages)):
+        raise TypeError("messages must be a list of one or more mappings")
+    return json.dumps([dict(message) for message in messages], allow_nan=False)
+
+
+def chat_as_json(
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]] | None,
+    template_kwargs: Mapping[str, Any] | None,
+) -> str:
+    rest = (json.dumps(part, allow_nan=False) for part in (tools, dict(template_kwargs or {})))
+    return f"[{messages_as_json(messages)}, {', '.join(rest)}]"
+
+
 def encode_prompts(
     engine: _native.Engine,
     prompts: Iterable[Prompt],
     tools: Sequence[Mapping[str, Any]] | None,
     template_kwargs: Mapping[str, Any] | None,
+    continues: bool,
 ) -> list[Sequence[int]]:
-    if isinstance(prompts, str | bytes | Mapping):
-        raise TypeError(f"prompts must be a list of prompts, not a {type(prompts).__name__}")
+    given = listed(prompts)
     if tools is not None and not isinstance(tools, list | tuple):
         raise TypeError(f"tools must be a list, not a {type(tools).__name__}")
     if template_kwargs is not None and not isinstance(template_kwargs, Mapping):
         raise TypeError("chat_template_kwargs must be a mapping")
 
     def encode(prompt: Any) -> Sequence[int]:
-        if hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
         if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence):
             raise TypeError(
                 f"expected token ids, a string or chat messages, not {type(prompt).__name__}; "
                 "a lone prompt goes in a list too"
             )
-        if prompt and isinstance(prompt[0], Mapping):
-            chat = [[dict(message) for message in prompt], tools, dict(template_kwargs or {})]
-            return engine.encode_chat(json.dumps(chat, allow_nan=False))
-        if tools or template_kwargs:
-            raise ValueError("tools and chat_template_kwargs apply only to chat messages")
+        if is_chat(prompt):
+            return engine.encode_chat(chat_as_json(prompt, tools, template_kwargs), continues)
+        if tools or template_kwargs or continues:
+            raise ValueError(
+                "tools, chat_template_kwargs and continue_final_message apply only to chat messages"
+            )
         return engine.encode_text(prompt) if isinstance(prompt, str) else prompt
 
     encoded = []
-    for index, prompt in enumerate(prompts):
+    for index, prompt in enumerate(given):
         try:
             encoded.append(encode(prompt))
         except TypeError as error:
             raise TypeError(f"prompt {index}: {error}") from None
         except ValueError as error:
             raise ValueError(f"prompt {index}: {error}") from None
+    ended = (i for i, one in enumerate(given) if is_chat(one) and one[-1]["role"] == "assistant")
+    if not continues and (first := next(ended, None)) is not None:
+        logger.warning(
+            "prompt %d: its last message is the assistant's, so samples are a new turn after it; "
+            "pass continue_final_message=True to go on with it",
+            first,
+        )
     return encoded

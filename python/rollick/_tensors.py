@@ -81,3 +81,17 @@ def on_host(name: str, tensor: Any, stage: bool) -> _native.Tensor:
         capsule = tensor.__dlpack__(max_version=(1, 0), dl_device=_HOST, copy=True)
         return _native.Tensor(name, capsule, False)
     return _native.Tensor(name, capsule_of(tensor), stage)
+
+
+def on_this_stream(function: Callable[..., None]) -> Callable[..., None]:
+    """For another thread to call. Each thread has its own current GPU and stream in torch."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return function
+    stream = torch.cuda.current_stream()
+
+    def call(*args: Any, **kwargs: Any) -> None:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            function(*args, **kwargs)
+
+    return call

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import threading
+from collections import UserDict
 
 import pytest
-from harness import wait_for
+from harness import PATIENCE, wait_for
 
 from rollick import EngineError, SamplingParams
 
@@ -70,3 +72,22 @@ def test_cancelling_aborts_and_closing_raises(engine):
     asyncio.run(main())
     with pytest.raises(EngineError, match="closed"):
         engine.generate([[5]])
+
+
+def test_chats_are_encoded_while_the_loop_runs(engine):
+    entered, loop_ran = threading.Event(), threading.Event()
+
+    class Slow(UserDict):
+        def keys(self):
+            entered.set()
+            assert loop_ran.wait(PATIENCE)
+            return super().keys()
+
+    async def main():
+        chat = [Slow(role="user", content="hi")]
+        task = asyncio.create_task(collect(engine.generate_async([chat], SHORT)))
+        await until(entered.is_set)
+        loop_ran.set()
+        return await task
+
+    assert asyncio.run(main()) == engine.generate([[{"role": "user", "content": "hi"}]], SHORT)

@@ -1,6 +1,7 @@
 """Against the real DeepSpeed. test_deepspeed_processes.py runs these under transformers 4 too."""
 
 import dataclasses
+import importlib
 import os
 
 import pytest
@@ -143,3 +144,9 @@ def test_deepspeeds_training_targets_come_from_our_batch():
     batch = rollout.generate(ours.RolloutRequest(*prompts()), ours.SamplingConfig(5))
     targets = their_package.ResponseTokenBatch.from_rollout(batch)
     assert targets.response_mask.sum() == batch.attention_mask[:, WIDTH:].sum()
+
+
+def test_all_that_deepspeed_exports_can_be_imported_from_rollick():
+    theirs, ours = map(importlib.import_module, ["deepspeed.runtime.rollout", "rollick.deepspeed"])
+    assert [name for name in theirs.__all__ if not hasattr(ours, name)] == []
+    assert ours.generalized_jsd_loss is theirs.generalized_jsd_loss

@@ -122,7 +122,7 @@ def test_scores_match_sampling_and_transformers(engine, folder):
         ([CHAT], {"chat_template_kwargs": {"unread": 1}}, ValueError, "unread"),
         (["hi"], {"tools": [{}]}, ValueError, "only to chat"),
         ([[1]], {"top_p": 0}, ValueError, "top_p"),
-        ([[1]], {"top_k": -1}, ValueError, "top_k"),
+        ([[1]], {"top_k": -2}, ValueError, "top_k"),
         ([[1]], {"n": "2"}, TypeError, "n: invalid type"),
         ([[1]], {"temperature": float("nan")}, ValueError, "temperature must be finite"),
         ([[1]], {"logprobs_mode": "cooked"}, ValueError, "logprobs_mode"),
@@ -186,3 +186,29 @@ def test_threads_share_an_engine(engine):
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(lambda prompt: engine.generate(prompt, PARAMS), prompts))
     assert together == [engine.generate(prompt, PARAMS) for prompt in prompts]
+
+
+def test_a_trainers_spellings_are_taken(folder):
+    assert SamplingParams(top_k=-1) == SamplingParams()
+    with Engine(folder, threads=1, weight_version=0) as engine:
+        assert engine.weight_version == "0"
+        engine.update_weights(AutoModelForCausalLM.from_pretrained(folder), version=np.int64(3))
+        assert engine.weight_version == "3"
+
+
+@pytest.mark.parametrize(
+    ("settings", "warns"),
+    [({"seed": 1}, True), ({}, False), ({"seed": 1, "temperature": 0}, False)],
+)
+def test_copies_of_a_prompt_under_one_seed_get_a_warning(engine, caplog, settings, warns):
+    engine.generate([[5], [6], [5], [5]], max_tokens=1, **settings)
+    assert [said.startswith("prompts 0 and 2") for said in caplog.messages] == [True] * warns
+
+
+def test_a_final_message_of_the_assistants_goes_on_or_gets_a_warning(engine, caplog):
+    chat = [*CHAT, {"role": "assistant", "content": "Well, "}]
+    [output] = engine.generate([chat], continue_final_message=True, max_tokens=1)
+    assert output.prompt_token_ids[-18:] == [EOS, *b"[assistant]Well, "] and not caplog.messages
+    engine.generate([CHAT, chat, chat], max_tokens=1)
+    [said] = caplog.messages
+    assert said.startswith("prompt 1: its last message is the assistant's")

@@ -145,3 +145,28 @@ def test_signals_end_the_command(folder, number):
         wait_for(lambda: len(list(tasks.iterdir())) > 1)
         process.send_signal(number)
         assert process.wait(PATIENCE) == -number
+
+
+def test_ten_thousand_waits_need_few_files_and_leave_the_loop_free(folder):
+    script = """
+        import asyncio, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+
+        async def one(seed):
+            if seed % 5:
+                return await engine.submit([5], seed=seed, max_tokens=1)
+            return await anext(engine.generate_async([[5]], seed=seed, max_tokens=1))
+
+        async def main():
+            # The pause keeps every request open until the loop has had another turn.
+            engine.pause("keep")
+            everyone = asyncio.gather(*map(one, range(10_000)))
+            await asyncio.sleep(0)
+            engine.resume()
+            return [output.completions[0].seed for output in await everyone]
+
+        files = len(os.listdir("/proc/self/fd"))
+        seeds = asyncio.run(main())
+        print(seeds == [*range(10_000)], len(os.listdir("/proc/self/fd")) - files)
+    """
+    assert run(folder, script) == "True 0"

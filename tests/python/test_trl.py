@@ -2,12 +2,12 @@
 
 import asyncio
 import copy
-import importlib.util
 import json
-from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import grpo
+import plot_grpo
 import pytest
 import torch
 from chat_models import EOS, HERMES, SECOND_EOS, save_chat, save_scripted
@@ -247,6 +247,7 @@ def test_a_completion_names_the_step_of_its_adapter(make):
 
     def versions():
         outputs = engine.generate([[3, 4]], n=2, max_tokens=2) + asyncio.run(streamed())
+        outputs.append(engine.submit([3, 4], max_tokens=2).result())
         samples = [sample for output in outputs for sample in output.completions]
         return {span.version for sample in samples for span in sample.weight_versions}
 
@@ -523,6 +524,21 @@ def test_a_stop_string_ends_a_sample(make):
         assert bytes(ids).index(b"ab") == len(ids) - 2
 
 
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"generation_kwargs": {"stop": "a", "include_stop_str_in_output": True}}, []),
+        ({"generation_kwargs": {"stop": "a"}, "mask_truncated_completions": True}, ["truncated"]),
+        ({"top_p": 0.9}, ["whole vocabulary"]),
+    ],
+)
+def test_settings_that_change_the_loss_get_one_warning(make, caplog, config, words):
+    trainer = make(**config)
+    roll(trainer, TEXTS), roll(trainer, TEXTS)
+    said = [record.getMessage() for record in caplog.records if record.name == "rollick"]
+    assert all(word in message for word, message in zip(words, said, strict=True))
+
+
 def test_a_sample_ended_by_the_second_eos_is_not_truncated(make, calls):
     kwargs = {"min_new_tokens": 2, "logit_bias": {SECOND_EOS: 50.0}}
     trainer = make(max_steps=1, mask_truncated_completions=True, generation_kwargs=kwargs)
@@ -607,27 +623,18 @@ def test_a_rollout_serves_one_trainer_and_outlives_its_engine(make):
         roll(make(rollout=trainer.rollout_func), TEXTS)
 
 
-def example(name):
-    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
-    spec = importlib.util.spec_from_file_location(name, path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def test_the_example_trains_and_its_curve_can_be_drawn(folder, tmp_path):
     flags = ["--steps", "2", "--held-out", "4", "--threads", "1"]
-    example("grpo").main(["--model", str(folder), "--output", str(tmp_path), *flags])
+    grpo.main(["--model", str(folder), "--output", str(tmp_path), *flags])
     curve = json.loads((tmp_path / "curve.json").read_text())
     assert [point["step"] for point in curve["train"]] == [1, 2]
     assert [point["step"] for point in curve["held_out"]] == [0, 1, 2]
     assert max(point["gap_mean"] for point in curve["train"] + curve["held_out"]) < TOLERANCE
-    drawing = ElementTree.fromstring(example("plot_grpo").draw(curve))
+    drawing = ElementTree.fromstring(plot_grpo.draw(curve))
     assert len(drawing.findall(".//{*}circle")) == 3 * 2 + 3
 
 
 def test_the_example_holds_questions_out_and_rewards_only_the_answer():
-    grpo = example("grpo")
     train, held_out = grpo.split(128, seed=0)
     assert len(held_out) == 128 and not set(train["prompt"]) & set(held_out["prompt"])
     texts = [" 124", "124.\n", " 1245", " 124.5", " 123 124", ""]

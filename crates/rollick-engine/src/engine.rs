@@ -12,7 +12,7 @@ use rollick_core::{
 use rollick_model::{DType, Digests, Intake, ModelExecutor, Schema};
 use rollick_text::Tokenizer;
 
-use crate::results::Open;
+use crate::results::{Delivery, Open};
 use crate::transcript::Decoding;
 use crate::worker::{Command, SharedBoard, Worker};
 use crate::{
@@ -165,7 +165,7 @@ impl Engine {
 
     #[doc(hidden)]
     pub fn submit_with(&self, request: Request, handoff: Handoff) -> Result<Pending, EngineError> {
-        Ok(self.queue(request, None, handoff)?.0)
+        Ok(self.queue(request, Delivery::Whole, None, handoff)?.0)
     }
 
     /// Queues a request whose tokens come as they are made.
@@ -179,9 +179,12 @@ impl Engine {
         request: Request,
         handoff: Handoff,
     ) -> Result<Streaming, EngineError> {
-        let (sender, verdict) = flume::bounded(1);
-        let (pending, decoding) = self.queue(request, Some(sender), handoff)?;
-        Ok(Streaming::new(pending, decoding, verdict))
+        self.open_stream(request, Delivery::ByStep, handoff)
+    }
+
+    /// As [`Engine::stream`], with one delta for each sample, when it ends.
+    pub fn stream_samples(&self, request: Request) -> Result<Streaming, EngineError> {
+        self.open_stream(request, Delivery::BySample, Handoff::default())
     }
 
     /// Reports on all later samples to `observer`, in place of any earlier one.
@@ -199,10 +202,21 @@ impl Engine {
         self.send(Command::ResetPrefixCache)
     }
 
-    /// A request with a `verdict` is a stream.
+    fn open_stream(
+        &self,
+        request: Request,
+        delivery: Delivery,
+        handoff: Handoff,
+    ) -> Result<Streaming, EngineError> {
+        let (sender, verdict) = flume::bounded(1);
+        let (pending, decoding) = self.queue(request, delivery, Some(sender), handoff)?;
+        Ok(Streaming::new(pending, decoding, verdict))
+    }
+
     fn queue(
         &self,
         request: Request,
+        delivery: Delivery,
         verdict: Option<flume::Sender<EngineError>>,
         handoff: Handoff,
     ) -> Result<(Pending, Option<Decoding>), EngineError> {
@@ -212,8 +226,7 @@ impl Engine {
         let id = RequestId { priority: request.priority, arrival };
         let decoding = self.tokenizer.clone().map(|tokenizer| Decoding::new(tokenizer, &request));
         let (reply, events) = flume::unbounded();
-        let streams = verdict.is_some();
-        let mut open = Box::new(Open::new(&request, decoding.clone(), streams, handoff, reply));
+        let mut open = Box::new(Open::new(&request, decoding.clone(), delivery, handoff, reply));
         open.verdict = verdict;
         self.send(Command::Submit { id, request, open })?;
         Ok((

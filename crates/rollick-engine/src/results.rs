@@ -22,6 +22,14 @@ pub(crate) type Reply = flume::Sender<Result<Event, EngineError>>;
 /// It also bounds what a stream that nobody reads can hold.
 const MAX_RESULT_BYTES: usize = 1 << 30;
 
+/// When a request's tokens go to its caller.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Delivery {
+    Whole,
+    BySample,
+    ByStep,
+}
+
 /// A sample that has begun and not finished.
 struct Running {
     admitted: Instant,
@@ -41,7 +49,7 @@ pub(crate) struct Open {
     bytes: usize,
     routed_experts_prompt_start: usize,
     running: HashMap<u32, Running>,
-    streams: bool,
+    delivery: Delivery,
     handoff: Handoff,
     reply: Reply,
     /// A stream hears here of a refusal. Dropping it says that there is none.
@@ -52,7 +60,7 @@ impl Open {
     pub fn new(
         request: &ValidRequest,
         decoding: Option<Decoding>,
-        streams: bool,
+        delivery: Delivery,
         handoff: Handoff,
         reply: Reply,
     ) -> Self {
@@ -81,7 +89,7 @@ impl Open {
             bytes: 0,
             routed_experts_prompt_start: request.routed_experts_prompt_start,
             running,
-            streams,
+            delivery,
             handoff,
             reply,
             verdict: None,
@@ -145,7 +153,7 @@ impl Results {
     fn record(&mut self, sample: SampleId, token: Option<Token>, end: Option<(Finish, usize)>) {
         let (finish, cached) = end.unzip();
         let cached_tokens = cached.unwrap_or(0);
-        let Open { output, streams, reply, error, .. } = get(&mut self.open, sample.request);
+        let Open { output, delivery, reply, error, .. } = get(&mut self.open, sample.request);
         let (index, completion) =
             (sample.index as usize, &mut output.completions[sample.index as usize]);
         if let Some(Finish { reason, stop_reason }) = finish.clone() {
@@ -162,14 +170,26 @@ impl Results {
             }
         }
         let weight_versions = if finish.is_some() { spans.clone() } else { Vec::new() };
-        let routed_experts = completion.routed_experts.take_if(|_| *streams && finish.is_some());
+        // A step's delta would otherwise hold room for four tokens.
+        completion
+            .tokens
+            .reserve_exact(usize::from(*delivery == Delivery::ByStep && token.is_some()));
+        completion.tokens.extend(token.filter(|_| error.is_none()));
+        let is_due = match delivery {
+            Delivery::Whole => false,
+            Delivery::BySample => finish.is_some(),
+            Delivery::ByStep => true,
+        };
+        if !is_due || error.is_some() {
+            return;
+        }
+        let tokens = std::mem::take(&mut completion.tokens);
+        let routed_experts = completion.routed_experts.take_if(|_| finish.is_some());
         match self.outbox.last_mut() {
-            _ if error.is_some() => {}
-            _ if !*streams => completion.tokens.extend(token),
             Some((to, Ok(Event::Delta(delta))))
                 if delta.index == index && to.same_channel(reply) =>
             {
-                delta.tokens.extend(token);
+                delta.tokens.extend(tokens);
                 (delta.finish, delta.weight_versions) = (finish, weight_versions);
                 (delta.routed_experts, delta.cached_tokens) = (routed_experts, cached_tokens);
             }
@@ -177,7 +197,7 @@ impl Results {
                 let delta = Delta {
                     index,
                     seed: completion.seed,
-                    tokens: Vec::from_iter(token),
+                    tokens,
                     text: None,
                     finish,
                     weight_versions,
@@ -238,7 +258,7 @@ impl Sink for Results {
     }
 
     fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
-        let Open { running, error, bytes, arrived, streams, .. } =
+        let Open { running, error, bytes, arrived, delivery, .. } =
             get(&mut self.open, sample.request);
         let (running, now) =
             (running.get_mut(&sample.index).expect("it was admitted"), Instant::now());
@@ -251,7 +271,7 @@ impl Sink for Results {
         running.tokens += 1;
 
         *bytes += size_of::<Token>() + size_of_val(&*token.top) + size_of_val(&*token.mask);
-        *bytes += if *streams { size_of::<Event>() } else { 0 };
+        *bytes += if *delivery == Delivery::ByStep { size_of::<Event>() } else { 0 };
         if *bytes > MAX_RESULT_BYTES {
             *error = Some(EngineError::TooLarge);
         }
@@ -316,7 +336,10 @@ mod tests {
         let mut results =
             Results::new(Holds::new(std::sync::mpsc::channel().0, 0), "".into(), None);
         let (reply, output) = flume::bounded(1);
-        results.open(sample.request, Open::new(&request, None, false, Handoff::default(), reply));
+        results.open(
+            sample.request,
+            Open::new(&request, None, Delivery::Whole, Handoff::default(), reply),
+        );
         results.admitted(sample);
         // Zeroed pages that nothing touches take no memory.
         let half = || Token { mask: vec![0; MAX_RESULT_BYTES / 8], ..Token::default() };

@@ -1,100 +1,122 @@
-//! Requests in flight, and a file descriptor that becomes readable when one of them ends.
+//! Requests in flight, and their results as they come.
 
-use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::{Context, Poll, Wake, Waker};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use futures_util::stream::FuturesUnordered;
+use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{FutureExt, StreamExt};
 use pyo3::prelude::*;
-use rollick::{Engine, Request};
+use rollick::{AbortHandle, Engine, Event, Request, Streaming};
 
+use crate::bell::{Bell, Waiters, lock};
 use crate::error::{EngineError, from_engine};
 use crate::fork::ProcessLocal;
-use crate::output::{Output, Wanted};
+use crate::output::{Completion, Output, Wanted};
 
-type Running = FuturesUnordered<BoxFuture<'static, PyResult<Output>>>;
-
-/// Holds both ends, so that a late wake-up never writes to a closed socket.
-struct Bell {
-    writer: UnixStream,
-    reader: UnixStream,
+/// A group, or with `by_sample` first each of its samples with its index, and then the rest of it.
+#[derive(IntoPyObject)]
+pub enum Item {
+    Sample(usize, Completion),
+    Group(Output),
 }
 
-impl Bell {
-    fn new() -> io::Result<Self> {
-        let (writer, reader) = UnixStream::pair()?;
-        writer.set_nonblocking(true)?;
-        reader.set_nonblocking(true)?;
-        Ok(Self { writer, reader })
-    }
+type Items = BoxStream<'static, Result<Item, rollick::EngineError>>;
 
-    fn silence(&self) {
-        while (&self.reader).read(&mut [0; 256]).is_ok_and(|count| count > 0) {}
-    }
-}
-
-impl Wake for Bell {
-    fn wake(self: Arc<Self>) {
-        // A socket that is full is readable already.
-        _ = (&self.writer).write(&[0]);
-    }
+struct Running {
+    items: Mutex<SelectAll<BoxStream<'static, PyResult<Item>>>>,
+    aborts: Vec<AbortHandle>,
+    waiters: Arc<Waiters>,
 }
 
 #[pyclass(frozen, module = "rollick._native")]
-pub struct Batch {
-    running: ProcessLocal<Mutex<Running>>,
-    bell: Arc<Bell>,
-}
+pub struct Batch(ProcessLocal<Running>);
 
 impl Batch {
-    pub fn submit(engine: &Engine, requests: Vec<Request>) -> PyResult<Self> {
-        let bell = Arc::new(Bell::new()?);
-        let running = requests.into_iter().enumerate().map(|(index, request)| {
+    pub fn submit(engine: &Engine, requests: Vec<Request>, by_sample: bool) -> PyResult<Self> {
+        let (mut all, mut aborts) = (SelectAll::new(), Vec::new());
+        for (index, request) in requests.into_iter().enumerate() {
             let wanted = Wanted::from(&request.params);
-            let output = engine.submit(request).map_err(from_engine)?.output();
-            let converted = output.map(move |output| {
-                (output.and_then(|output| Output::new(index, &output, wanted)))
-                    .map_err(|error| EngineError::new_err(format!("prompt {index}: {error}")))
-            });
-            Ok(converted.boxed())
-        });
-        let running = running.collect::<PyResult<Running>>()?;
-        Ok(Self { running: ProcessLocal::new(Mutex::new(running)), bell })
+            let items = if by_sample {
+                let streaming = engine.stream_samples(request).map_err(from_engine)?;
+                aborts.push(streaming.abort_handle());
+                samples(streaming, index, wanted)
+            } else {
+                let pending = engine.submit(request).map_err(from_engine)?;
+                aborts.push(pending.abort_handle());
+                let output = pending.output().into_stream();
+                output
+                    .map(move |output| Output::new(index, &output?, wanted).map(Item::Group))
+                    .boxed()
+            };
+            let named = move |error| EngineError::new_err(format!("prompt {index}: {error}"));
+            all.push(items.map(move |item| item.map_err(named)).boxed());
+        }
+        let running = Running { items: Mutex::new(all), aborts, waiters: Arc::default() };
+        Ok(Self(ProcessLocal::new(running)))
     }
+}
 
-    fn running(&self) -> PyResult<MutexGuard<'_, Running>> {
-        Ok(self.running.get()?.lock().expect("no holder panics"))
-    }
+fn samples(streaming: Streaming, index: usize, wanted: Wanted) -> Items {
+    let next = move |streaming: Option<Streaming>| async move {
+        let mut streaming = streaming?;
+        let item = streaming.next().await.and_then(|event| match event {
+            Event::Delta(delta) => {
+                Ok(Item::Sample(delta.index, Completion::of_delta(delta, wanted)))
+            }
+            Event::Done(mut output) => {
+                output.completions.clear();
+                Output::new(index, &output, wanted).map(Item::Group)
+            }
+        });
+        let rest = matches!(item, Ok(Item::Sample(..))).then_some(streaming);
+        Some((item, rest))
+    };
+    stream::unfold(Some(streaming), next).boxed()
 }
 
 #[pymethods]
 impl Batch {
-    /// Wait for it only after `take` has given `None`.
-    fn fileno(&self) -> RawFd {
-        self.bell.reader.as_raw_fd()
+    /// Read this, call `take` until it gives `None`, and only then `wait` or `listen` with it.
+    fn wakes(&self) -> PyResult<u64> {
+        Ok(self.0.get()?.waiters.wakes())
     }
 
-    /// A finished request's output, if there is one.
-    fn take(&self, py: Python<'_>) -> PyResult<Option<Output>> {
+    /// The next result, if there is one.
+    fn take(&self, py: Python<'_>) -> PyResult<Option<Item>> {
         py.detach(|| {
-            let mut running = self.running()?;
-            self.bell.silence();
-            let waker = Waker::from(self.bell.clone());
-            match running.poll_next_unpin(&mut Context::from_waker(&waker)) {
-                Poll::Ready(output) => output.transpose(),
+            let running = self.0.get()?;
+            let waker = Waker::from(running.waiters.clone());
+            match lock(&running.items).poll_next_unpin(&mut Context::from_waker(&waker)) {
+                Poll::Ready(item) => item.transpose(),
                 Poll::Pending => Ok(None),
             }
         })
     }
 
-    /// Aborts the requests that have not been taken.
+    /// Returns when there may be more to take, or after `seconds`.
+    fn wait(&self, py: Python<'_>, wakes: u64, seconds: f64) -> PyResult<()> {
+        let waiters = &self.0.get()?.waiters;
+        py.detach(|| waiters.wait(wakes, Duration::from_secs_f64(seconds)));
+        Ok(())
+    }
+
+    /// Rings `bell` once, when there may be more to take.
+    fn listen(&self, wakes: u64, bell: &Bell, ticket: u64) -> PyResult<()> {
+        self.0.get()?.waiters.listen(wakes, bell, ticket);
+        Ok(())
+    }
+
+    /// Ends the unfinished samples, which then come with their tokens so far.
+    fn abort(&self) -> PyResult<()> {
+        self.0.get()?.aborts.iter().for_each(AbortHandle::abort);
+        Ok(())
+    }
+
+    /// Aborts the requests that have not been taken, and drops their results.
     fn close(&self) {
-        if let Ok(mut running) = self.running() {
-            running.clear();
+        if let Ok(running) = self.0.get() {
+            lock(&running.items).clear();
         }
     }
 }

@@ -95,11 +95,27 @@ impl Engine {
     }
 
     /// `chat` is the JSON of the messages, the tools and the template's other variables.
-    fn encode_chat(&self, py: Python<'_>, chat: &str) -> PyResult<Vec<u32>> {
+    fn encode_chat(&self, py: Python<'_>, chat: &str, continues: bool) -> PyResult<Vec<u32>> {
         py.detach(|| {
-            let (messages, tools, kwargs): (Vec<Value>, _, _) = parse(chat)?;
-            let options = ChatOptions { tools, kwargs, ..ChatOptions::default() };
-            tokenizer(&*self.open()?)?.encode_chat(&messages, &options).map_err(value_error)
+            let (engine, (messages, options)) = (self.open()?, parse_chat(chat)?);
+            let tokenizer = tokenizer(&engine)?;
+            let text = match continues {
+                true => tokenizer.render_unfinished_chat(&messages, &options),
+                false => tokenizer.render_chat(&messages, &options),
+            };
+            text.and_then(|text| tokenizer.encode(&text, false)).map_err(value_error)
+        })
+    }
+
+    /// `turn` is the JSON of the messages that follow the sampled token `last`, in the episode that
+    /// `chat` opened.
+    fn encode_turn(&self, py: Python<'_>, chat: &str, turn: &str, last: u32) -> PyResult<Vec<u32>> {
+        py.detach(|| {
+            let (engine, (opening, options)) = (self.open()?, parse_chat(chat)?);
+            let (turn, eos): (Vec<Value>, _) = (parse(turn)?, &engine.info().limits.eos_token_ids);
+            tokenizer(&engine)?
+                .encode_turn(&opening, &turn, &options, last, eos)
+                .map_err(value_error)
         })
     }
 
@@ -111,10 +127,11 @@ impl Engine {
         priority: i64,
         cache_salt: Option<&str>,
         adapter: Option<&str>,
+        by_sample: bool,
     ) -> PyResult<Batch> {
         let engine = self.open()?;
         let requests = requests(&engine, &prompts, priority, cache_salt, adapter)?;
-        py.detach(move || Batch::submit(&engine, requests))
+        py.detach(move || Batch::submit(&engine, requests, by_sample))
     }
 
     fn intake(&self) -> PyResult<Option<Intake>> {
@@ -196,6 +213,11 @@ impl Engine {
     fn reset_prefix_cache(&self) -> PyResult<()> {
         self.open()?.reset_prefix_cache().map_err(from_engine)
     }
+}
+
+fn parse_chat(json: &str) -> PyResult<(Vec<Value>, ChatOptions)> {
+    let (messages, tools, kwargs) = parse(json)?;
+    Ok((messages, ChatOptions { tools, kwargs, ..ChatOptions::default() }))
 }
 
 fn pause_mode(name: &str) -> PyResult<PauseMode> {

@@ -4,6 +4,7 @@
 //! Python thread takes them, so nothing can deadlock on the GIL or outlive the interpreter.
 
 mod batch;
+mod bell;
 mod device;
 mod engine;
 mod error;
@@ -26,6 +27,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::{batch::Batch, engine::Engine, error::EngineError, log::take_log, tensor::Tensor};
+
+    #[pymodule_export]
+    use crate::bell::Bell;
 
     #[pymodule_export]
     use crate::device::{DeviceTensor, Intake};

@@ -2,7 +2,10 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
-use rollick::{EngineError, Logprob, RequestOutput, SamplingParams, StopReason, Token};
+use rollick::{
+    Delta, EngineError, Finish, Logprob, RequestOutput, SamplingParams, StopReason, Token,
+    WeightSpan,
+};
 
 /// Which of the optional lists a request asked for.
 #[derive(Clone, Copy)]
@@ -33,7 +36,7 @@ pub struct Output {
 }
 
 #[derive(IntoPyObject)]
-struct Completion {
+pub struct Completion {
     token_ids: Vec<u32>,
     logprobs: Vec<f32>,
     text: Option<String>,
@@ -85,29 +88,52 @@ impl<'py> IntoPyObject<'py> for Top {
     }
 }
 
+fn tops(tokens: &[Token]) -> Vec<Top> {
+    tokens.iter().map(|token| Top(token.top.clone())).collect()
+}
+
+impl Completion {
+    fn new(
+        (seed, tokens, text): (u64, &[Token], Option<String>),
+        finish: Finish,
+        spans: &[WeightSpan],
+        routed_experts: Option<&rollick::RoutedExperts>,
+        wanted: Wanted,
+    ) -> Self {
+        Self {
+            token_ids: tokens.iter().map(|token| token.id).collect(),
+            logprobs: tokens.iter().map(|token| token.logprob).collect(),
+            text,
+            finish_reason: finish.reason.as_str(),
+            stop_reason: finish.stop_reason.map(|reason| match reason {
+                StopReason::Token(id) => Stop::Token(id),
+                StopReason::Text(text) => Stop::Text(text),
+            }),
+            seed,
+            top_logprobs: wanted.top.then(|| tops(tokens)),
+            sampling_mask: (wanted.mask)
+                .then(|| tokens.iter().map(|token| token.mask.clone()).collect()),
+            weight_versions: (spans.iter())
+                .map(|span| (span.version.to_string(), span.start, span.end))
+                .collect(),
+            routed_experts: routed_experts.map(Into::into),
+        }
+    }
+
+    /// Of one that holds a whole sample.
+    pub fn of_delta(delta: Delta, wanted: Wanted) -> Self {
+        let finish = delta.finish.expect("a sample comes when it ends");
+        let sampled = (delta.seed, &*delta.tokens, delta.text);
+        Self::new(sampled, finish, &delta.weight_versions, delta.routed_experts.as_ref(), wanted)
+    }
+}
+
 impl Output {
     pub fn new(index: usize, output: &RequestOutput, wanted: Wanted) -> Result<Self, EngineError> {
-        let tops = |tokens: &[Token]| tokens.iter().map(|token| Top(token.top.clone())).collect();
-        let completions = output.completions.iter().map(|completion| {
-            let tokens = &completion.tokens;
-            Ok(Completion {
-                token_ids: completion.token_ids(),
-                logprobs: completion.logprobs(),
-                text: output.text(completion)?,
-                finish_reason: completion.finish_reason.as_str(),
-                stop_reason: completion.stop_reason.clone().map(|reason| match reason {
-                    StopReason::Token(id) => Stop::Token(id),
-                    StopReason::Text(text) => Stop::Text(text),
-                }),
-                seed: completion.seed,
-                top_logprobs: wanted.top.then(|| tops(tokens)),
-                sampling_mask: (wanted.mask)
-                    .then(|| tokens.iter().map(|token| token.mask.clone()).collect()),
-                weight_versions: (completion.weight_versions.iter())
-                    .map(|span| (span.version.to_string(), span.start, span.end))
-                    .collect(),
-                routed_experts: completion.routed_experts.as_ref().map(Into::into),
-            })
+        let completions = output.completions.iter().map(|one| {
+            let sampled = (one.seed, &*one.tokens, output.text(one)?);
+            let experts = one.routed_experts.as_ref();
+            Ok(Completion::new(sampled, one.finish(), &one.weight_versions, experts, wanted))
         });
         let scored = output.prompt_logprobs.as_deref();
         Ok(Self {

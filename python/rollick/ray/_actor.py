@@ -241,8 +241,10 @@ async def _run(
     finish: Callable[[RequestOutput], None],
 ) -> None:
     prompts, params = [job.prompt for job in jobs], [job.params for job in jobs]
+    chat, rest = options["chat"], options["request"]
     try:
-        async for output in engine.generate_async(prompts, params, **options):
+        # As ids, they are submitted before this task first waits, which a cut counts on.
+        async for output in engine.generate_async(engine.encode(prompts, **chat), params, **rest):
             finish(dataclasses.replace(output, index=jobs[output.index].index))
     except _BAD_INPUT as error:
         raise _renumbered(error, lambda place: jobs[place].index) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import tempfile
@@ -12,12 +13,12 @@ from typing import Any, Literal, NoReturn
 import ray
 
 from .. import _live_model
-from .._engine import PauseMode, score_of
+from .._engine import PauseMode, label_of, score_of
 from .._native import EngineError, random_seed
 from .._outputs import EngineInfo, RequestOutput, Score, Stats
 from .._params import SamplingParams, params_as_json
-from .._prompts import Prompt, TokenIds
-from .._tensors import NamedTensors
+from .._prompts import Prompt, TokenIds, listed
+from .._tensors import NamedTensors, on_this_stream
 from . import _adapters, _weights
 from ._actor import Job, Source
 from ._dispatch import Dispatch
@@ -156,21 +157,21 @@ class EnginePool:
         adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         **overrides: Any,
     ) -> list[RequestOutput]:
         """As `Engine.generate`, except that a bad prompt is found only when its turn comes."""
-        if isinstance(prompts, str | bytes | Mapping):
-            raise TypeError(f"prompts must be a list of prompts, not a {type(prompts).__name__}")
         # An actor may have no torch to unpickle a tensor with.
-        plain = [prompt.tolist() if hasattr(prompt, "tolist") else prompt for prompt in prompts]
+        plain = listed(prompts)
         each = map(_seeded, params_as_json(params, overrides, len(plain)))
         jobs = [Job(index, *pair) for index, pair in enumerate(zip(plain, each, strict=True))]
         options = {
-            "priority": priority,
-            "cache_salt": cache_salt,
-            "adapter": adapter,
-            "tools": tools,
-            "chat_template_kwargs": chat_template_kwargs,
+            "request": {"priority": priority, "cache_salt": cache_salt, "adapter": adapter},
+            "chat": {
+                "tools": tools,
+                "chat_template_kwargs": chat_template_kwargs,
+                "continue_final_message": continue_final_message,
+            },
         }
         with self._turns.sampling(adapter) as fleet:
             return Dispatch(fleet, jobs, options).run(self._turns.give_way)
@@ -184,10 +185,18 @@ class EnginePool:
         )
         return [score_of(output) for output in outputs]
 
-    def update_weights(self, weights: NamedTensors | Any, *, version: str | None = None) -> None:
+    def update_weights(
+        self, weights: NamedTensors | Any, *, version: str | int | None = None
+    ) -> None:
         """As `Engine.update_weights`, on every actor or on none. Replacements get it too."""
         with self._turns.control() as fleet:
-            fleet.update(_weights.store(weights), version, _live_model.is_model(weights))
+            fleet.update(_weights.store(weights), label_of(version), _live_model.is_model(weights))
+
+    async def update_weights_async(
+        self, weights: NamedTensors | Any, *, version: str | int | None = None
+    ) -> None:
+        """As `Engine.update_weights_async`."""
+        await asyncio.to_thread(on_this_stream(self.update_weights), weights, version=version)
 
     def load_adapter(
         self, name: str, source: str | os.PathLike[str] | NamedTensors | Any, config: Any = None

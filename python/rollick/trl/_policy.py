@@ -1,9 +1,7 @@
 """Brings the trainer's model to an engine: LoRA as an adapter where it can be, or else merged."""
 
-import contextlib
 import zlib
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +9,6 @@ import torch
 from .. import _live_adapter
 from .._engine import Engine
 from .._live_model import GatheredBase, gather_base
-from .._outputs import RequestOutput
 
 ADAPTER = "policy"
 # The most that an engine takes. It only bounds what is loaded, and reserves nothing.
@@ -103,19 +100,7 @@ class _LoraEngine(Engine):
     def weight_version(self) -> str:
         return self.adapter_version or super().weight_version
 
-    def generate(self, *args: Any, **kwargs: Any) -> list[RequestOutput]:
-        labels = self._labels()
-        return [_relabelled(output, labels) for output in super().generate(*args, **kwargs)]
-
-    async def generate_async(
-        self, *args: Any, **kwargs: Any
-    ) -> AsyncGenerator[RequestOutput, None]:
-        labels = self._labels()
-        async with contextlib.aclosing(super().generate_async(*args, **kwargs)) as outputs:
-            async for output in outputs:
-                yield _relabelled(output, labels)
-
-    def update_weights(self, weights: Any, *, version: str | None = None) -> None:
+    def update_weights(self, weights: Any, *, version: str | int | None = None) -> None:
         super().update_weights(weights, version=version)
         # They may have the adapter merged, and it must not count twice.
         self.adapter_version = None
@@ -126,13 +111,6 @@ class _LoraEngine(Engine):
     def _labels(self) -> dict[str, str]:
         """From the base's label to the step. A call keeps the adapter that it began with."""
         return {super().weight_version: self.adapter_version} if self.adapter_version else {}
-
-
-def _relabelled(output: RequestOutput, labels: dict[str, str]) -> RequestOutput:
-    for completion in output.completions:
-        spans = completion.weight_versions
-        spans[:] = [replace(span, version=labels.get(span.version, span.version)) for span in spans]
-    return output
 
 
 def _model_obstacle(model: Any) -> str | None:

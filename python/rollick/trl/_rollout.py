@@ -16,7 +16,7 @@ from .._params import SamplingParams
 from .._placement import placed, shares_gpu
 from ._gap import log_gaps
 from ._policy import Policy
-from ._sampling import sampling_params
+from ._sampling import cautions, sampling_params
 
 
 class Rollout:
@@ -56,6 +56,8 @@ class Rollout:
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         params = sampling_params(trainer)
         self._attach(trainer)
+        for caution in cautions(trainer, params):
+            self._warn_once(caution)
         # The tokenizer may differ from its tokenizer.json, so the engine gets TRL's own ids.
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
         if images:
@@ -117,11 +119,12 @@ class Rollout:
         return bool(accelerator.gather(closed).any())
 
     def _say_why(self, reason: str) -> None:
-        if reason not in self._said:
-            self._said.add(reason)
-            logger.warning(
-                "LoRA is merged into the weights, which can lose small steps: %s", reason
-            )
+        self._warn_once(f"LoRA is merged into the weights, which can lose small steps: {reason}")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning("%s", message)
 
     def _rest(self) -> None:
         own = self._trainer.accelerator.device

@@ -1,5 +1,6 @@
 """What TRL would sample with, as the engine's parameters."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from .._params import SamplingParams
@@ -15,6 +16,7 @@ _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sto
 _FIELDS = {
     *_RENAMED.values(),
     *("top_k", "top_p", "min_p", "logit_bias", "allowed_token_ids"),
+    "include_stop_str_in_output",
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 }
 # A bias must be finite. This one leaves a token no mass, and no penalty makes it overflow.
@@ -59,6 +61,20 @@ def sampling_params(trainer: Any) -> SamplingParams:
         ignore_eos=True,
         stop_token_ids=trainer.eos_token_ids,
     )
+
+
+def cautions(trainer: Any, params: SamplingParams) -> Iterator[str]:
+    """Settings that are honoured, and likely do not train as the user expects."""
+    if params.stop and trainer.args.mask_truncated_completions:
+        yield (
+            "TRL counts a sample that a stop string ended as truncated, so "
+            "mask_truncated_completions leaves all such samples out of the loss"
+        )
+    if params.top_k > 1 or params.top_p < 1 or params.min_p > 0:
+        yield (
+            "with top_k, top_p or min_p, the loss differs from that of TRL's vLLM path: that can "
+            "renormalize logprobs over the tokens that were kept; this uses the whole vocabulary"
+        )
 
 
 def _check_already_true(trainer: Any, key: str, value: Any) -> None:

@@ -48,8 +48,6 @@ def sampling_params(
     room = config.response_length - max(prompt_length - config.prompt_length, 0)
     # The agent loops expect a token even when no room is left.
     fields["max_tokens"] = max(fields.pop("max_new_tokens", fields.get("max_tokens", room)), 1)
-    if fields["top_k"] == -1:
-        fields["top_k"] = 0
     fields["logit_bias"] = {**fields.get("logit_bias", {}), **dict.fromkeys(unsampled, _NEVER)}
     return SamplingParams(logprobs_mode=LOGPROBS_MODES[config.logprobs_mode], **fields)
 

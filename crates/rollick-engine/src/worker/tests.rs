@@ -225,7 +225,13 @@ impl Rig {
         let params = SamplingParams { max_tokens: Some(16), ..Default::default() };
         let request = Arc::new(Request::new(vec![1], params).validate(&LIMITS, 0).unwrap());
         let (reply, answer) = flume::bounded(1);
-        let open = Box::new(Open::new(&request, None, false, Handoff::default(), reply));
+        let open = Box::new(Open::new(
+            &request,
+            None,
+            crate::results::Delivery::Whole,
+            Handoff::default(),
+            reply,
+        ));
         self.arrivals += 1;
         let id = RequestId { priority: 0, arrival: self.arrivals };
         self.worker.take(Command::Submit { id, request, open });

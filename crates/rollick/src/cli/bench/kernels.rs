@@ -34,12 +34,12 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         Device::CudaEmulator { reverse: true } => Target::Emulator(ThreadOrder::Reverse),
         _ => bail!("only a GPU has kernels; use --device cuda"),
     })?;
-    console::print(&json!({"device": cuda.device_name(), "nvrtc": nvrtc_version()}).to_string())?;
+    console::print(json!({"device": cuda.device_name(), "nvrtc": nvrtc_version()}))?;
     let Some(model) = args.model else { return Ok(0) };
     let Model { schema, weights } = Model::open(&crate::model_dir(&model)?)?;
     let times = cuda.time_kernels(&schema.config, &schema.decoder(&weights), &args.step);
     for (step, kernels) in args.step.iter().zip(times.map_err(|error| anyhow!(error))?) {
-        console::print(&json!({"step": step, "kernels": kernels}).to_string())?;
+        console::print(json!({"step": step, "kernels": kernels}))?;
     }
     Ok(0)
 }

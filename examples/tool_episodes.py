@@ -29,6 +29,18 @@ TURN_TOKENS, GROUP = 16, 8
 RUNNING, BATCH, PATIENCE = 12, 16, 32
 
 
+class Tool:
+    """Like a pool of sandboxes, it serves a few calls at a time, so episodes drift apart."""
+
+    def __init__(self) -> None:
+        self._sandboxes = asyncio.Semaphore(GROUP)
+
+    async def look_up(self, table: dict[str, str], word: str) -> str:
+        async with self._sandboxes:
+            await asyncio.sleep(0.001)
+            return table.get(word, "?")
+
+
 class Attempt:
     """One episode of two turns, which an abort may interrupt at any token."""
 
@@ -47,7 +59,7 @@ class Attempt:
         call, answer = self.first_words
         return (call == self.key) / 2 + (answer == self.table[self.key]) / 2
 
-    async def play(self, engine: Engine, stopping: asyncio.Event) -> None:
+    async def play(self, engine: Engine, tool: Tool, stopping: asyncio.Event) -> None:
         while not (self.is_done or stopping.is_set()):
             left = TURN_TOKENS - self._tokens
             self.handle = engine.submit(self.episode.token_ids, max_tokens=left, seed=self.seed)
@@ -56,14 +68,15 @@ class Attempt:
             self._text += sample.text or ""
             self._tokens += len(sample.token_ids)
             if sample.finish_reason != "abort":
-                self._end_turn()
+                await self._end_turn(tool)
 
-    def _end_turn(self) -> None:
+    async def _end_turn(self, tool: Tool) -> None:
         word = self._text.strip().partition(" ")[0]
         self.first_words.append(word)
         self._text, self._tokens = "", 0
         if not self.is_done:
-            self.episode.add_messages([{"role": "tool", "content": self.table.get(word, "?")}])
+            reply = await tool.look_up(self.table, word)
+            self.episode.add_messages([{"role": "tool", "content": reply}])
 
 
 Group = list[Attempt]
@@ -82,14 +95,14 @@ def is_varied(group: Group) -> bool:
 
 async def collect(engine: Engine, groups: Iterator[Group]) -> tuple[list[Group], list[Group]]:
     """The groups that finished, and those that were aborted."""
-    stopping = asyncio.Event()
+    tool, stopping = Tool(), asyncio.Event()
     finished: list[Group] = []
     running: list[Group] = []
 
     async def work() -> None:
         while not stopping.is_set():
             running.append(group := next(groups))
-            await asyncio.gather(*(attempt.play(engine, stopping) for attempt in group))
+            await asyncio.gather(*(attempt.play(engine, tool, stopping) for attempt in group))
             if all(attempt.is_done for attempt in group):
                 running.remove(group)
                 finished.append(group)

@@ -193,7 +193,8 @@ sys.exit(kernel == "route")
 
 def test_the_kernels_that_are_timed_are_those_that_were_logged(runner, monkeypatch, tmp_path):
     # Wide enough to be sliced.
-    model = save_tiny(tmp_path / "8B", hidden_size=512, num_hidden_layers=2, head_dim=64)
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 64}
+    model = save_tiny(tmp_path / "8B", hidden_size=512, num_hidden_layers=2, **heads)
     runner.plan = dataclasses.replace(EMULATOR, steps=[Step(1, 5, 2), Step(1, 20, 1, True)])
     runner.bin = BINARY.parent
     runner._environment["ROLLICK_LAUNCH_LOG"] = str(log := tmp_path / "launches")

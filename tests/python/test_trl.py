@@ -308,7 +308,7 @@ def test_a_rank_gathers_the_same_whatever_its_engines_state(make, monkeypatch, s
     trainer = make(rollout=Rollout(threads=1, **settings), **lora())
     rollout, gathered = trainer.rollout_func, []
     for module in _live_model, _live_adapter:
-        monkeypatch.setattr(module, "whole", lambda one: gathered.append(id(one)) or one.detach())
+        monkeypatch.setattr(module, "whole", lambda p, *_: gathered.append(id(p)) or p.detach())
 
     def gathers():
         gathered.clear()

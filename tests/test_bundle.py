@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+from families import FAMILIES
 from harness import BINARY, ROOT
 from tiny_models import save_tiny
 
@@ -213,6 +214,16 @@ def test_the_kernels_that_are_timed_are_those_that_were_logged(runner, monkeypat
     assert "** (7,000,000)<br>1 of" in runner.report_path.read_text()
     ran = coverage.ran(log.read_text().splitlines())
     assert coverage.Route("matmul_16", "whole", "add") in ran <= coverage.required(KERNELS)
+
+
+def test_the_prefill_of_a_hybrid_is_timed(runner, monkeypatch, tmp_path):
+    model = save_tiny(tmp_path / "hybrid", **FAMILIES["qwen3_next"] | {"head_dim": 64})
+    runner.plan = dataclasses.replace(EMULATOR, steps=[prefill := Step(1, 20, 1, True)])
+    runner.bin = BINARY.parent
+    monkeypatch.setattr(kernel_times, "python", lambda *_: script("pass"))
+    kernel_times.time_kernels(runner, [model])
+    assert not runner.results.failed, runner.results.stages
+    assert "delta_recur" in {time.name for time in runner.results.kernels["hybrid", prefill]}
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,8 @@ fn run_up_to(
     }
     while let Some(plan) = scheduler.schedule(&mut Discard) {
         let is_there = match step.prefill {
-            true => plan.tokens.len() == step.prompts * step.prompt_tokens,
+            // A hybrid stops for a snapshot before each prompt's last token.
+            true => plan.tokens.len() + step.prompts >= step.prompts * step.prompt_tokens,
             false => plan.tokens.len() == samples && plan.picks.len() == samples,
         };
         if is_there {

@@ -53,7 +53,7 @@ pub(crate) fn row_words(len: usize) -> usize {
     len.div_ceil(2) + 1
 }
 
-/// Writes `x` in pairs, and then the scale that undoes the factor.
+/// Writes `x` in pairs, and then the scale that undoes the factor. No value is -32,768.
 #[inline(always)]
 pub(crate) fn quantize<S: Simd>(s: S, x: &[f32], out: &mut [f32]) {
     let factor = factor(s, x, norm_limit(x.len()));
@@ -61,6 +61,10 @@ pub(crate) fn quantize<S: Simd>(s: S, x: &[f32], out: &mut [f32]) {
     let (values, padding) = bytemuck::cast_slice_mut::<_, i16>(pairs).split_at_mut(x.len());
     values.iter_mut().zip(x).for_each(|(value, x)| *value = round(x * factor));
     padding.fill(0);
+    // Its scale spoils such a row anyway, and the bits of a NaN could be -32,768.
+    if factor.is_nan() {
+        values.fill(0);
+    }
     *scale = factor.recip();
 }
 
@@ -96,6 +100,12 @@ pub(crate) fn accumulate<
     }
 }
 
+/// Adds a row's dot products with a panel to `start`, as floats.
+#[inline(always)]
+pub(crate) fn add_scaled<S: Simd>(s: S, start: S::V, sums: S::I, panel: &Lanes, row: f32) -> S::V {
+    s.mul_add(s.mul(s.to_floats(sums), s.load(panel)), s.splat(row), start)
+}
+
 /// Two inputs' weights for sixteen outputs.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
@@ -123,8 +133,8 @@ impl<const VNNI: bool> Chain for Pairs<VNNI> {
         let mut results = start();
         for r in 0..R {
             for p in 0..P {
-                let sum = s.mul(s.to_floats(sums[r][p]), s.load(&scales[p]));
-                results[r][p] = s.mul_add(sum, s.splat(rows[r][depth]), results[r][p]);
+                results[r][p] =
+                    add_scaled(s, results[r][p], sums[r][p], &scales[p], rows[r][depth]);
             }
         }
         results

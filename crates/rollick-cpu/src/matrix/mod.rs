@@ -3,6 +3,7 @@
 mod pack;
 
 use std::array::from_fn;
+use std::sync::OnceLock;
 
 use rollick_model::{DType, Linear, Output, Role, Tensor};
 
@@ -11,6 +12,7 @@ use crate::Precision;
 use crate::memory::{Arena, CpuError, Grid, Split};
 use crate::nibbles::{GROUP, Nibbles};
 use crate::pool::{Pool, share};
+use crate::product::strassen;
 use crate::simd::{LANES, Lanes, Simd, Words, vectorized};
 use crate::tile::{Bf16Lanes, F16Lanes, Packed};
 
@@ -47,6 +49,8 @@ pub(crate) struct Matrix {
     /// These two are empty, or have one for each panel.
     pub bias: Vec<Lanes>,
     pub scales: Vec<Lanes>,
+    /// What [`Matrix::sums_fit`] has found, for each two panels of integers.
+    fits: Vec<OnceLock<bool>>,
 }
 
 impl Matrix {
@@ -64,7 +68,20 @@ impl Matrix {
         let [bias, scales] = [has_bias, format == Format::Pairs]
             .map(|has| vec![[0.0; LANES]; usize::from(has) * panels]);
         let words = zero_panels(format, panels, inputs, arena)?;
-        Ok(Self { format, role, inputs, panels, words, bias, scales })
+        let fits = vec![OnceLock::new(); scales.len() / 2];
+        Ok(Self { format, role, inputs, panels, words, bias, scales, fits })
+    }
+
+    /// Two panels of integers, from an even one on.
+    pub fn two_panels(&self, first: usize) -> &[Words] {
+        let width = self.words.width();
+        bytemuck::cast_slice(&self.words.all()[first * width..][..2 * width])
+    }
+
+    /// Whether strassen.rs can take those. Their first product finds out, so that an update need not.
+    pub fn sums_fit<S: Simd>(&self, s: S, first: usize) -> bool {
+        *self.fits[first / 2]
+            .get_or_init(|| vectorized!(s, strassen::sums_fit(self.two_panels(first))))
     }
 
     pub fn bytes(&self) -> usize {
@@ -108,7 +125,8 @@ impl Matrix {
                 }
             });
         });
-        Ok(Self { format, panels, words, bias: self.bias.clone(), scales: Vec::new(), ..*self })
+        let (bias, scales, fits) = (self.bias.clone(), Vec::new(), Vec::new());
+        Ok(Self { format, panels, words, bias, scales, fits, ..*self })
     }
 
     /// A panel's weights for the inputs from `first` on, and zeros past the last.
@@ -163,6 +181,7 @@ impl Matrix {
             (Some(given), Format::Float(own)) if given != own => self.widen(own, arena)?,
             _ => {}
         }
+        self.fits.fill(OnceLock::new());
         let (format, inputs, panels) = (self.format, self.inputs, outputs.as_chunks().0);
         let (words, scales) = (self.words.split(), Split::rows_of(&mut self.scales, 1));
         let tasks = panels.len().min(4 * pool.threads());

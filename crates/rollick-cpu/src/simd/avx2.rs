@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Lanes, Simd, Words};
+use super::{LANES, Lanes, RUN, RUN_FETCHES, Run, RunWeights, Simd, Words};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2 {
@@ -42,6 +42,83 @@ unsafe fn dpwssd(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
     sums
 }
 
+/// [`Simd::dot_runs`], as assembly for the sake of its order. Zen 3 spreads two multiplications and then
+/// two additions over its pipes better than the compiler's alternation, and no register is to spare.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn dot_runs<const R: usize, const SIGN: i16>(
+    rows: &[[Run; R]],
+    RunWeights { first, second, summed }: RunWeights,
+    (next, stride): (*const u8, usize),
+) -> [[__m256i; 2]; R] {
+    const { assert!(R <= 6 && RUN == 8 && SIGN.abs() <= 1) };
+    let runs = rows.len();
+    assert!((1..=first.len()).contains(&runs));
+    assert!(SIGN == 0 || second.len().min(summed.len()) >= runs);
+    let mut sums = [[_mm256_setzero_si256(); 2]; 6];
+    // SAFETY: it reads `runs` elements of `rows` and `first`. Only with a sign does it read as many of
+    // `second` and write as many of `summed`. A prefetch needs no valid address.
+    unsafe {
+        asm!(
+            ".p2align 5",
+            "2:",
+            ".rept {fetches}",
+            "    prefetcht0 [{next}]",
+            "    add {next}, {stride}",
+            ".endr",
+            ".irp step, 0, 1, 2, 3, 4, 5, 6, 7",
+            r"   vmovdqu ymm6, [{first} + 64 * \step]",
+            r"   vmovdqu ymm7, [{first} + 64 * \step + 32]",
+            "    .if {sign} > 0",
+            r"       vpaddw ymm6, ymm6, [{second} + 64 * \step]",
+            r"       vpaddw ymm7, ymm7, [{second} + 64 * \step + 32]",
+            "    .elseif {sign} < 0",
+            r"       vpsubw ymm6, ymm6, [{second} + 64 * \step]",
+            r"       vpsubw ymm7, ymm7, [{second} + 64 * \step + 32]",
+            "    .endif",
+            "    .if {sign} != 0",
+            r"       vmovdqu [{summed} + 64 * \step], ymm6",
+            r"       vmovdqu [{summed} + 64 * \step + 32], ymm7",
+            "    .endif",
+            "    .irp row, 0, 1, 2, 3, 4, 5",
+            r"       .if \row < {height}",
+            r"           vpbroadcastd ymm9, dword ptr [{rows} + 32 * \row + 4 * \step]",
+            "            vpmaddwd ymm8, ymm9, ymm6",
+            "            vpmaddwd ymm9, ymm9, ymm7",
+            r"           vpaddd ymm\row, ymm\row, ymm8",
+            r"           vpaddd ymm1\row, ymm1\row, ymm9",
+            "        .endif",
+            "    .endr",
+            ".endr",
+            "add {rows}, 32 * {height}",
+            "add {first}, 512",
+            "add {second}, 512",
+            "add {summed}, 512",
+            "dec {runs}",
+            "jnz 2b",
+            height = const R,
+            sign = const SIGN,
+            fetches = const RUN_FETCHES,
+            runs = inout(reg) runs => _,
+            rows = inout(reg) rows.as_ptr() => _,
+            first = inout(reg) first.as_ptr() => _,
+            second = inout(reg) second.as_ptr() => _,
+            summed = inout(reg) summed.as_mut_ptr() => _,
+            next = inout(reg) next => _,
+            stride = in(reg) stride,
+            inout("ymm0") sums[0][0], inout("ymm10") sums[0][1],
+            inout("ymm1") sums[1][0], inout("ymm11") sums[1][1],
+            inout("ymm2") sums[2][0], inout("ymm12") sums[2][1],
+            inout("ymm3") sums[3][0], inout("ymm13") sums[3][1],
+            inout("ymm4") sums[4][0], inout("ymm14") sums[4][1],
+            inout("ymm5") sums[5][0], inout("ymm15") sums[5][1],
+            out("ymm6") _, out("ymm7") _, out("ymm8") _, out("ymm9") _,
+            options(nostack)
+        );
+    }
+    *sums.first_chunk().expect("there are at most six rows")
+}
+
 macro_rules! supported {
     ($intrinsics:expr) => {
         // SAFETY: an `Avx2` exists only on a CPU with these instructions, and none of those used
@@ -63,6 +140,7 @@ impl Simd for Avx2 {
     type V = [__m256; 2];
     type I = [__m256i; 2];
     const NAME: &str = "AVX2";
+    const STRASSEN: bool = true;
 
     #[inline(always)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -181,6 +259,17 @@ impl Simd for Avx2 {
             });
         }
         sums
+    }
+
+    #[inline(always)]
+    fn dot_runs<const R: usize, const SIGN: i16>(
+        self,
+        rows: &[[Run; R]],
+        weights: RunWeights,
+        ahead: (*const u8, usize),
+    ) -> [Self::I; R] {
+        // SAFETY: an `Avx2` exists only on a CPU with AVX2.
+        unsafe { dot_runs::<R, SIGN>(rows, weights, ahead) }
     }
 
     #[inline(always)]

@@ -20,6 +20,19 @@ pub(crate) const LANES: usize = 16;
 pub(crate) type Lanes = [f32; LANES];
 pub(crate) type Words = [i32; LANES];
 
+/// The rows of [`Simd::dot_runs`] take turns in memory by this many words, so they are a single stream.
+pub(crate) const RUN: usize = 8;
+pub(crate) type Run = [i32; RUN];
+/// How many cache lines it fetches with each run.
+pub(crate) const RUN_FETCHES: usize = 2;
+
+/// The weights of [`Simd::dot_runs`]. With a sign of zero, the last two may be empty.
+pub(crate) struct RunWeights<'a> {
+    pub first: &'a [[Words; RUN]],
+    pub second: &'a [[Words; RUN]],
+    pub summed: &'a mut [[Words; RUN]],
+}
+
 /// A vector that is one cache line.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
@@ -35,6 +48,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const WIDE: bool = false;
     /// The most rows whose sums fit in the registers beside the weights.
     const TILE_ROWS: usize = 6;
+    /// Without VNNI, strassen.rs is faster than the plain product.
+    const STRASSEN: bool = false;
 
     /// Runs `kernel` with this instruction set enabled.
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -89,6 +104,36 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Each word is two i16. Adds, to each lane, the dot product of its weights with `input`.
     fn dot_pairs<const VNNI: bool>(self, sums: Self::I, input: i32, weights: &Words) -> Self::I;
+
+    /// The dot products of `R` rows with the weights `first + SIGN * second`, which wrap as i16 and are
+    /// left in `summed` unless `SIGN` is zero. Meanwhile it fetches from `next` on, `stride` bytes apart.
+    #[inline(always)]
+    fn dot_runs<const R: usize, const SIGN: i16>(
+        self,
+        rows: &[[Run; R]],
+        RunWeights { first, second, summed }: RunWeights,
+        (next, stride): (*const u8, usize),
+    ) -> [Self::I; R] {
+        let mut sums = [self.load_words(&[0; LANES]); R];
+        for (run, rows) in rows.iter().enumerate() {
+            for line in run * RUN_FETCHES..(run + 1) * RUN_FETCHES {
+                self.prefetch(next.wrapping_add(line * stride));
+            }
+            for (step, mut weights) in first[run].into_iter().enumerate() {
+                if SIGN != 0 {
+                    let values = bytemuck::cast_slice_mut::<_, i16>(&mut weights).iter_mut();
+                    for (a, b) in values.zip(bytemuck::cast_slice(&second[run][step])) {
+                        *a = a.wrapping_add(SIGN.wrapping_mul(*b));
+                    }
+                    summed[run][step] = weights;
+                }
+                for (sum, row) in sums.iter_mut().zip(rows) {
+                    *sum = self.dot_pairs::<false>(*sum, row[step], &weights);
+                }
+            }
+        }
+        sums
+    }
 
     /// The dot product of each lane's 32 unsigned nibbles with 32 i8. The low nibbles of word `i` take
     /// input word `2 i`, and the high ones the next.

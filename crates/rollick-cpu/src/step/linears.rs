@@ -10,14 +10,14 @@ use super::workspace::Row;
 use crate::lora::{Adapter, Terms};
 use crate::memory::Grid;
 use crate::pool::Pool;
-use crate::product::{Group, Output, multiply};
-use crate::simd::{Aligned, Simd};
+use crate::product::{Group, Output, Room, multiply};
+use crate::simd::Simd;
 
 pub(super) struct Linears<'a> {
     weights: &'a Weights,
     /// For each of the workspace's rows, unless none has one.
     adapters: Vec<Option<&'a Adapter>>,
-    rounded: Vec<Aligned>,
+    room: Room,
 }
 
 /// Which rows of a grid a product takes.
@@ -40,7 +40,7 @@ impl<'a> Linears<'a> {
                 adapters[chunk.rows.clone()].fill(Some(adapter.packed()));
             }
         }
-        Self { weights, adapters, rounded: Vec::new() }
+        Self { weights, adapters, room: Room::default() }
     }
 
     /// The workspace has dropped all of the plan's rows but these.
@@ -78,7 +78,7 @@ impl<'a> Linears<'a> {
             pool,
             &Vec::from_iter(groups.iter().map(group)),
             input,
-            &mut self.rounded,
+            &mut self.room,
             terms.as_ref(),
             output,
         );

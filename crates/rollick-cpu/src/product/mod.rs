@@ -1,27 +1,33 @@
 //! The product of rows of activations with a packed matrix.
 
+mod input;
+mod row_pairs;
+pub(crate) mod strassen;
+#[cfg(test)]
+mod tests;
+
 use std::array::from_fn;
 use std::ops::Range;
 
 use rollick_model::{Activation, DType};
 
-use crate::integer::{self, Pairs};
+pub(crate) use self::input::Room;
+use self::input::{Prepared, row_words};
+use self::strassen::{Shape, Sums};
+use crate::integer::Pairs;
 use crate::lora::Terms;
 use crate::matrix::{Format, Matrix};
 use crate::memory::{Grid, Split};
-use crate::nibbles::{self, Nibbles};
+use crate::nibbles::Nibbles;
 use crate::pool::{Pool, share};
 use crate::simd::math::{gelu_tanh, silu};
-use crate::simd::{Aligned, LANES, Lanes, Simd, vectorized};
+use crate::simd::{Lanes, Simd, vectorized};
 use crate::tile::{Ahead, Bf16Lanes, Chain, F16Lanes};
 
 /// Rows are taken in blocks of about this size, which stay in L2 while the panels pass.
 const ROW_BLOCK_BYTES: usize = 256 << 10;
 /// With fewer rows in a block, reading the weights again would cost more than leaving L2.
 const MIN_BLOCK_ROWS: usize = 72;
-
-/// Fewer rows are not worth a fork to round them.
-const ROUNDED_ROWS: usize = 8;
 
 /// How far ahead in its own panels a tile fetches, when no other tile will read them.
 const LEAD_BYTES: usize = 1024;
@@ -45,17 +51,19 @@ pub(crate) struct Group<'a> {
 }
 
 /// Many products in one fork. Row `i` of the output takes row `sources[i]` of `input`, or else row `i`.
-/// No two groups share a row, and all take one form of input, for which `rounded` is the room.
+/// No two groups share a row, and all take one form of input.
 pub(crate) fn multiply<S: Simd>(
     s: S,
     pool: &mut Pool,
     groups: &[Group],
     (input, sources): (&Grid, Option<&[usize]>),
-    rounded: &mut Vec<Aligned>,
+    room: &mut Room,
     terms: Option<&Terms>,
     (output, out): (Output, &mut Grid),
 ) {
-    let Some((input, input_stride)) = prepare(s, pool, groups, (input, sources), rounded) else {
+    let Some(Prepared { input, input_stride, strassen }) =
+        room.prepare(s, pool, groups, (input, sources))
+    else {
         return;
     };
     let (out, mut items) = (out.split(), 0);
@@ -64,6 +72,12 @@ pub(crate) fn multiply<S: Simd>(
         let (first_row, rows) = (rows.start, rows.len());
         let block_rows =
             (ROW_BLOCK_BYTES / row_words(matrix) / size_of::<f32>()).max(MIN_BLOCK_ROWS);
+        let blocks = match strassen {
+            Some((shape, _)) => {
+                shape.bytes().div_ceil(ROW_BLOCK_BYTES).min((rows / MIN_BLOCK_ROWS).max(1))
+            }
+            None => rows.div_ceil(block_rows),
+        };
         let product = Product {
             s,
             matrix,
@@ -74,7 +88,8 @@ pub(crate) fn multiply<S: Simd>(
             first_row,
             rows,
             tiles: rows.div_ceil(S::TILE_ROWS),
-            blocks: rows.div_ceil(block_rows),
+            blocks,
+            strassen,
             first_item: items,
             output,
             out,
@@ -83,57 +98,10 @@ pub(crate) fn multiply<S: Simd>(
         products.push(product);
     }
     // Neighbouring items have neighbouring weights, so each thread reads straight on.
-    pool.run_in_order(items, |item, _| {
+    pool.run_in_order(items, |item, thread| {
         let product = &products[products.partition_point(|next| next.first_item <= item) - 1];
-        product.run_item(item - product.first_item);
+        product.run_item(item - product.first_item, thread);
     });
-}
-
-fn row_words(matrix: &Matrix) -> usize {
-    match matrix.format {
-        Format::Float(_) => matrix.inputs,
-        Format::Pairs => integer::row_words(matrix.inputs),
-        Format::Nibbles => nibbles::row_words(matrix.inputs),
-    }
-}
-
-/// The input's rows in the form that the matrices take, and their stride. `None` if there are none.
-fn prepare<'a, S: Simd>(
-    s: S,
-    pool: &mut Pool,
-    groups: &[Group],
-    (input, sources): (&'a Grid, Option<&[usize]>),
-    rounded: &'a mut Vec<Aligned>,
-) -> Option<(&'a [f32], usize)> {
-    let Group { matrix: first, .. } = groups.first()?;
-    if let Format::Float(_) = first.format {
-        return Some((input.all().as_flattened(), input.width() * LANES));
-    }
-    let rows = match sources {
-        Some(sources) => sources.iter().max()? + 1,
-        None => groups.last()?.rows.end,
-    };
-    // Odd, which keeps a column out of a single cache set.
-    let width = groups.iter().map(|group| row_words(group.matrix)).max()?.div_ceil(LANES) | 1;
-    if rounded.len() < rows * width {
-        rounded.resize(rows * width, Aligned::default());
-    }
-    let (out, tasks) = (Split::rows_of(rounded, width).cast::<f32>(), rows.div_ceil(ROUNDED_ROWS));
-    pool.run_in_order(tasks, |task, _| {
-        for row in share(rows, tasks, task) {
-            // Gathered rows all have one length. Others have that of their own group.
-            let group = sources
-                .map_or_else(|| groups.partition_point(|group| group.rows.end <= row), |_| 0);
-            let x = &input.row(row).as_flattened()[..groups[group].matrix.inputs];
-            // SAFETY: each task has its own rows.
-            let out = unsafe { out.row(row) };
-            match first.format {
-                Format::Pairs => vectorized!(s, integer::quantize(s, x, out)),
-                _ => vectorized!(s, nibbles::quantize(s, x, out)),
-            }
-        }
-    });
-    Some((bytemuck::cast_slice(rounded), width * LANES))
 }
 
 fn near<W, const P: usize>(weights: &[W]) -> Ahead<P> {
@@ -153,6 +121,8 @@ struct Product<'a, S> {
     /// The rows are spread evenly over the tiles, and those over the blocks.
     tiles: usize,
     blocks: usize,
+    /// With this, the blocks are of its tiles.
+    strassen: Option<(Shape, &'a Sums)>,
     /// An item is one block of rows times one run of panels.
     first_item: usize,
     output: Output,
@@ -168,10 +138,15 @@ impl<S: Simd> Product<'_, S> {
         self.matrix.panels.div_ceil(self.run_panels())
     }
 
-    fn run_item(&self, item: usize) {
+    fn run_item(&self, item: usize, thread: usize) {
         let (matrix, runs, width) = (self.matrix, self.runs(), self.run_panels());
         let (tiles, first) = (share(self.tiles, self.blocks, item / runs), item % runs * width);
         let panels = first..matrix.panels.min(first + width);
+        if S::STRASSEN
+            && let Some(strassen) = self.strassen
+        {
+            return self.run_strassen(strassen, item / runs, first, thread);
+        }
         match matrix.format {
             Format::Float(DType::F32) => self.run::<Lanes>(panels, tiles),
             Format::Float(DType::Bf16) => self.run::<Bf16Lanes>(panels, tiles),

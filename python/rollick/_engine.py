@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import json
 import operator
 import os
@@ -14,9 +15,10 @@ from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypeVar
 
 from . import _adapters, _gpu_update, _live_model, _log, _native
 from ._handle import RequestHandle
-from ._outputs import EngineInfo, RequestOutput, Score, Stats, request_output
-from ._params import SamplingParams, params_as_json, warn_of_equal_samples
-from ._prompts import Prompt, TokenIds, encode_prompts, is_chat, listed
+from ._outputs import EngineInfo, RequestOutput, Stats, request_output
+from ._params import SamplingParams, needs_compiling, params_as_json, warn_of_equal_samples
+from ._prompts import Prompt, encode_prompts, is_chat, listed
+from ._scoring import Scorer
 from ._tensors import NamedTensors, import_tensors, on_this_stream
 from ._waiting import wait, wait_async
 
@@ -24,7 +26,7 @@ PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 E = TypeVar("E", bound="Engine")
 
 
-class Engine:
+class Engine(Scorer):
     """A model that is ready to sample. Threads may share it, and their calls are batched together.
 
     `model` is a folder, or an `owner/name` on the Hugging Face Hub. docs/models.md and
@@ -205,7 +207,9 @@ class Engine:
         else:
             encoded = encode_prompts(self._native, given, *chat)
         each, labels = params_as_json(params, overrides, len(encoded)), self._labels()
-        with contextlib.closing(self._start(encoded, each, priority, cache_salt, adapter)) as batch:
+        start = functools.partial(self._start, encoded, each, priority, cache_salt, adapter)
+        started = await asyncio.to_thread(start) if needs_compiling(each) else start()
+        with contextlib.closing(started) as batch:
             for _ in encoded:
                 yield request_output(await wait_async(batch, batch.take), labels)
 
@@ -228,15 +232,6 @@ class Engine:
         each, labels = params_as_json(params, overrides, 1), self._labels()
         batch = self._start(encoded, each, priority, cache_salt, adapter, by_sample=True)
         return RequestHandle(self, batch, json.loads(each[0])["n"], labels)
-
-    def score(
-        self, token_id_lists: Iterable[TokenIds], top_k: int = 0, *, adapter: str | None = None
-    ) -> list[Score]:
-        """The raw logprob of each token from the second on, and the `top_k` likeliest there."""
-        outputs = self.generate(
-            token_id_lists, max_tokens=0, prompt_logprobs=top_k, adapter=adapter
-        )
-        return [score_of(output) for output in outputs]
 
     def update_weights(
         self, weights: NamedTensors | Any, *, version: str | int | None = None
@@ -345,9 +340,3 @@ def _tensors_of(weights: NamedTensors | Any) -> list[_native.Tensor]:
     if _live_model.is_model(weights):
         return import_tensors(_live_model.iter_weights(weights), stable=True)
     return import_tensors(weights)
-
-
-def score_of(output: RequestOutput) -> Score:
-    if output.completions[0].finish_reason == "abort":
-        raise _native.EngineError(f"prompt {output.index}: scoring was aborted")
-    return Score(output.prompt_token_ids, output.prompt_logprobs or [], output.prompt_top_logprobs)

@@ -50,7 +50,8 @@ class Episode:
         offset = len(self.token_ids)
         self.token_ids += sample.token_ids
         self.logprobs += sample.logprobs
-        self.loss_mask += [1] * len(sample.token_ids)
+        forced = sample.forced or [False] * len(sample.token_ids)
+        self.loss_mask += [int(not own) for own in forced]
         for span in sample.weight_versions:
             moved = WeightSpan(span.version, offset + span.start, offset + span.end)
             self.weight_versions.append(moved)
@@ -60,7 +61,7 @@ class Episode:
 
         If the last sample did not end with EOS, the template's end of a message comes first.
         """
-        if not self.loss_mask[-1]:
+        if not self.weight_versions or self.weight_versions[-1].end < len(self.token_ids):
             raise ValueError("a sample must come first; give all of a turn's messages in one call")
         turn = messages_as_json(messages)
         self._add_given(self._engine._native.encode_turn(self._opening, turn, self.token_ids[-1]))

@@ -64,6 +64,12 @@ class Completion:
     weight_versions: list[WeightSpan]
     routed_experts: RoutedExperts | None = None
     """With `enable_return_routed_experts`, unless the sample was aborted before its first token."""
+    entropy: list[float] | None = None
+    """With `return_entropy`, in nats, of each distribution that `logprobs` describe."""
+    token_id_logprobs: list[list[float]] | None = None
+    """Those of `logprob_token_ids` at each position. An id that could not be drawn has -inf."""
+    forced: list[bool] | None = None
+    """With `thinking_token_budget`, whether the budget forced each token."""
 
 
 @dataclass(frozen=True)
@@ -75,20 +81,29 @@ class RequestOutput:
     prompt_token_ids: list[int]
     completions: list[Completion]
     prompt_logprobs: list[float] | None
-    """With `prompt_logprobs`, those of the prompt's tokens from the second on."""
+    """With `prompt_logprobs`, those of the prompt's tokens from `1 + prompt_logprob_start` on."""
     prompt_top_logprobs: list[dict[int, float]] | None
     cached_tokens: int = field(compare=False)
     """Prompt tokens found in the prefix cache. It depends on earlier work, so `==` skips it."""
+    prompt_entropy: list[float] | None = None
+    """With `return_entropy`, in step with `prompt_logprobs`."""
+    prompt_token_id_logprobs: list[list[float]] | None = None
+    """Those of `prompt_logprob_token_ids`, in their shape."""
 
 
 @dataclass(frozen=True)
 class Score:
-    """`logprobs[i]` and `top_logprobs[i]` are for the position of `token_ids[i + 1]`."""
+    """Item `i` of each list of results is for the position of `token_ids[start + i]`."""
 
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]] | None
     """With `top_k` above 0, the likeliest ids, best first."""
+    start: int = 1
+    entropy: list[float] | None = None
+    """With `return_entropy`, in nats."""
+    token_id_logprobs: list[list[float]] | None = None
+    """Those of `logprob_token_ids`, in their shape. A padding id of -1 has -inf."""
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,19 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from ._log import logger
+
+# Those of vLLM, verl and rollout files.
+_OTHER_WAYS_TO_SAY_OFF: list[tuple[str, int | None, Callable[[], object]]] = [
+    ("top_k", -1, int),
+    ("thinking_token_budget", -1, lambda: None),
+    ("logit_bias", None, dict),
+    ("bad_words", None, tuple),
+    ("logprob_token_ids", None, tuple),
+]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,15 +50,23 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     routed_experts_prompt_start: int = 0
+    structured_outputs: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    bad_words: Sequence[str] = ()
+    thinking_token_budget: int | None = None
+    return_entropy: bool = False
+    logprob_token_ids: Sequence[int] = ()
+    prompt_logprob_start: int = 0
+    prompt_logprob_temperature: float = 1.0
+    prompt_logprob_token_ids: Sequence[Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
         # Plain copies, so that equal settings compare equal and the caller's lists may change.
         for name, value in vars(self).items():
-            lone_stop = name == "stop" and isinstance(value, str)
-            object.__setattr__(self, name, (value,) if lone_stop else _plain(name, value))
-        # How vLLM and verl turn it off.
-        if self.top_k == -1:
-            object.__setattr__(self, "top_k", 0)
+            is_lone = name in ("stop", "bad_words") and isinstance(value, str)
+            object.__setattr__(self, name, (value,) if is_lone else _plain(name, value))
+        for name, spelling, off in _OTHER_WAYS_TO_SAY_OFF:
+            if getattr(self, name) == spelling:
+                object.__setattr__(self, name, off())
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -59,6 +76,9 @@ def _plain(name: str, value: Any) -> Any:
         raise ValueError(f"{name} must be finite, got {value}")
     if value is None or isinstance(value, str | int | float):
         return value
+    if name == "structured_outputs" and hasattr(value, "model_json_schema"):
+        # A pydantic model stands for its schema.
+        value = value.model_json_schema()
     if isinstance(value, Mapping):
         return {_plain(name, key): _plain(name, item) for key, item in value.items()}
     if isinstance(value, Iterable):
@@ -84,6 +104,13 @@ def params_as_json(
     if len(encoded) != count:
         raise ValueError(f"there are {len(encoded)} params for {count} prompts")
     return encoded
+
+
+def needs_compiling(each: Iterable[str]) -> bool:
+    """Whether any of these parameters has a grammar, or another mask that takes time to make."""
+    guided = ("structured_outputs", "bad_words", "thinking_token_budget")
+    all_fields = map(json.loads, set(each))
+    return any(fields[name] not in (None, []) for fields in all_fields for name in guided)
 
 
 def warn_of_equal_samples(requests: Sequence[tuple[Sequence[int], str]]) -> None:

@@ -53,7 +53,7 @@ def test_a_full_local_hit_releases_the_lease_unread(prefiller, decoder):
     [
         ({"sampling_params": {"top_p": 0}}, 400),
         ({"sampling_params": {"n": "two"}}, 400),
-        ({"sampling_params": {"bad_words": ["a"]}}, 400),
+        ({"sampling_params": {"bad_words": [""]}}, 400),
         ({"token_ids": [1 << 20]}, 400),
         ({"model": "other"}, 404),
     ],

@@ -207,7 +207,7 @@ def test_fields_without_effect_are_named(server):
         (body(temperature=-1), "temperature"),
         (body(min_new_tokens=9), "min_new_tokens"),
         (body(sampling_seed=0.5), "sampling_seed"),
-        (body(json_schema="{}"), "json_schema"),
+        (body(stop_regex="a"), "stop_regex"),
         (body() | {"lora_path": "adapter"}, "lora_path"),
         (body() | {"image_data": ["a"]}, "image_data"),
         (body() | {"token_ids_logprob": [1]}, "token_ids_logprob"),

@@ -79,11 +79,9 @@ def test_a_call_that_is_cut_short_stays_text(chat):
     assert choice.message.content.startswith("Looking.<tool_call>\n")
 
 
-def test_calls_can_be_turned_off_and_cannot_be_forced(chat):
+def test_calls_can_be_turned_off(chat):
     (choice,) = chat.create(**ASK, tool_choice="none").choices
     assert (choice.finish_reason, calls_of(choice)) == ("stop", [])
-    with pytest.raises(openai.BadRequestError, match="tool_choice"):
-        chat.create(**ASK, tool_choice="required")
 
 
 def test_a_returned_call_goes_back_into_the_template_as_an_object(start, tmp_path):

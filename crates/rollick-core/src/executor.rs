@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Adapter, BLOCK_SIZE, BlockId, KvStore, Noise, Selection, Token};
+use crate::{Adapter, BLOCK_SIZE, BlockId, Guide, KvStore, Noise, Report, Selected, Selection};
 
 /// The most tokens that are drafted for a sample at a time.
 pub const MAX_DRAFTS: usize = 8;
@@ -107,6 +107,9 @@ pub struct StepPlan {
     ///
     /// A slot is over once it has picked a stop id, reached `max_tokens` or met non-finite logits.
     /// From then on, in this plan and later ones, its rows write no KV and return no token.
+    ///
+    /// A guide runs on the host. So a plan that picks for a guided slot has several steps only for
+    /// drafts, and no plan follows it until it is collected.
     pub steps: usize,
 }
 
@@ -133,6 +136,13 @@ impl SlotInit {
     pub fn noise(&self) -> Noise {
         Noise::new(self.seed, self.prompt.iter().chain(&self.output).copied())
     }
+
+    /// The sample's own guide, if its request has one.
+    pub fn guide(&self) -> Option<Box<dyn Guide>> {
+        let mut guide = self.selection.guide.clone()?;
+        self.output.iter().for_each(|&id| guide.advance(id));
+        Some(guide)
+    }
 }
 
 /// Consecutive tokens of one sequence.
@@ -157,24 +167,31 @@ pub struct Pick {
     pub slot: Slot,
 }
 
-/// A row whose logits give the raw logprob of a known token.
-#[derive(Clone, Copy, Debug)]
+/// A row whose logits give the logprob of a known token.
+#[derive(Clone, Debug)]
 pub struct Score {
     pub row: usize,
     pub target: u32,
-    pub top_logprobs: u32,
+    /// What the logits are multiplied by.
+    pub scale: f32,
+    pub report: Report,
 }
 
-/// The logits held a NaN or an infinity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NonFinite;
+/// Why a row gave no token. It fails the row's request, and no other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SampleError {
+    /// The logits held a NaN or an infinity.
+    NonFinite,
+    /// A guide could not go on, for this reason.
+    DeadEnd(String),
+}
 
 /// The results of a plan, in the order of its picks and scores.
 #[derive(Clone, Debug, Default)]
 pub struct StepOutput {
     /// Zero to [`StepPlan::steps`] tokens for each pick.
-    pub picks: Vec<Vec<Result<Token, NonFinite>>>,
-    pub scores: Vec<Result<Token, NonFinite>>,
+    pub picks: Vec<Vec<Result<Selected, SampleError>>>,
+    pub scores: Vec<Result<Selected, SampleError>>,
     /// If the executor speculates, how many tokens it drafted for each pick. All but the last of a
     /// pick's tokens were drafts.
     pub drafts: Vec<usize>,

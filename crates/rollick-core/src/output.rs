@@ -24,6 +24,37 @@ pub struct Token {
     pub mask: Vec<u32>,
 }
 
+/// What a request may ask of each position, beside its [`Token`].
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct TokenDetails {
+    /// With `return_entropy`: in nats, of the distribution that the logprobs describe.
+    pub entropy: Option<f32>,
+    /// Those of the chosen ids, in their order. An id that could not be drawn has negative infinity.
+    pub token_id_logprobs: Vec<f32>,
+    /// `thinking_token_budget` left no other token.
+    pub forced: bool,
+}
+
+/// What a selector gives for one row.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Selected {
+    pub token: Token,
+    pub details: TokenDetails,
+}
+
+impl Selected {
+    pub fn new(token: Token, entropy: Option<f32>, token_id_logprobs: Vec<f32>) -> Self {
+        Self { token, details: TokenDetails { entropy, token_id_logprobs, forced: false } }
+    }
+}
+
+impl From<Token> for Selected {
+    fn from(token: Token) -> Self {
+        Self { token, details: TokenDetails::default() }
+    }
+}
+
 /// Why a sample ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Adapter, LogprobsMode, SamplingParams};
+use crate::{Adapter, Report, SamplingParams, Scoring, Selection};
 
 /// A prompt and how to sample it.
 ///
@@ -33,6 +33,10 @@ impl Limits {
     pub const MAX_N: u32 = 16_384;
     /// Top logprobs at one position.
     pub const MAX_LOGPROBS: u32 = 1024;
+    /// Chosen ids at one position.
+    pub const MAX_LOGPROB_TOKEN_IDS: usize = 256;
+    pub const MAX_BAD_WORDS: usize = 1024;
+    pub const MAX_BAD_WORD_BYTES: usize = 256;
     pub const MAX_STOP_TOKEN_IDS: usize = 1024;
     pub const MAX_STOP_STRINGS: usize = 64;
     pub const MAX_STOP_STRING_BYTES: usize = 1024;
@@ -48,64 +52,6 @@ pub struct RequestError {
     pub problem: String,
 }
 
-/// Everything that picks a token and ends a sample by id. The samples of a request share it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Selection {
-    /// Zero is argmax.
-    pub temperature: f32,
-    /// Zero, or less than the vocabulary.
-    pub top_k: u32,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub repetition_penalty: f32,
-    pub presence_penalty: f32,
-    pub frequency_penalty: f32,
-    /// Ascending by id, like the other lists.
-    pub logit_bias: Vec<(u32, f32)>,
-    /// Empty allows every id.
-    pub allowed_ids: Vec<u32>,
-    /// Masked until `min_tokens` tokens exist.
-    pub early_masked_ids: Vec<u32>,
-    pub stop_ids: Vec<u32>,
-    pub min_tokens: u32,
-    /// Already cut to the context.
-    pub max_tokens: u32,
-    pub top_logprobs: u32,
-    pub logprobs_mode: LogprobsMode,
-    pub return_mask: bool,
-}
-
-impl Selection {
-    /// What the logits are multiplied by when sampling.
-    pub fn scale(&self) -> f32 {
-        self.temperature.recip().min(f32::MAX)
-    }
-
-    /// What the unedited logits are multiplied by for the logprobs. `None` if those are processed.
-    pub fn logprobs_scale(&self) -> Option<f32> {
-        match self.logprobs_mode {
-            LogprobsMode::Processed => None,
-            LogprobsMode::Scaled if self.temperature > 0.0 => Some(self.scale()),
-            LogprobsMode::Scaled | LogprobsMode::Raw => Some(1.0),
-        }
-    }
-
-    /// Min-p keeps the logits that are at least the largest plus this.
-    pub fn min_p_reach(&self) -> f64 {
-        libm::log(self.min_p.into()) * f64::from(self.temperature)
-    }
-
-    pub fn has_penalties(&self) -> bool {
-        self.repetition_penalty != 1.0
-            || self.presence_penalty != 0.0
-            || self.frequency_penalty != 0.0
-    }
-
-    pub fn stops_at(&self, id: u32) -> bool {
-        self.stop_ids.binary_search(&id).is_ok()
-    }
-}
-
 /// A request that passed [`Request::validate`].
 #[derive(Debug)]
 #[non_exhaustive]
@@ -117,7 +63,9 @@ pub struct ValidRequest {
     pub stop: Vec<String>,
     pub skip_special_tokens: bool,
     pub include_stop_str_in_output: bool,
-    pub prompt_logprobs: Option<u32>,
+    pub scoring: Option<Scoring>,
+    /// Its samples come with [`TokenDetails`](crate::TokenDetails).
+    pub has_details: bool,
     pub routed_experts_prompt_start: usize,
     pub priority: i64,
     pub cache_salt: Option<String>,
@@ -164,6 +112,7 @@ impl Request {
             "routed_experts_prompt_start",
             "must be at most the prompt's {len} tokens, got {routed_experts_prompt_start}"
         );
+        let scoring = params.scoring(limits, len)?;
         if let Some(salt) = &cache_salt {
             let most = Limits::MAX_CACHE_SALT_CHARS;
             let chars = salt.chars().count();
@@ -174,10 +123,11 @@ impl Request {
             n: params.n,
             seed: params.seed.unwrap_or(default_seed),
             selection: Arc::new(selection),
+            has_details: params.has_details(),
             stop: params.stop,
             skip_special_tokens: params.skip_special_tokens,
             include_stop_str_in_output: params.include_stop_str_in_output,
-            prompt_logprobs: params.prompt_logprobs,
+            scoring,
             routed_experts_prompt_start,
             priority,
             cache_salt,
@@ -191,14 +141,35 @@ impl SamplingParams {
     /// Whether tokens are drawn from a part of the vocabulary, which a sampling mask can list.
     pub fn has_mask(&self) -> bool {
         let truncated = self.top_k > 0 || self.top_p < 1.0 || self.min_p > 0.0;
-        self.temperature > 0.0 && (truncated || self.allowed_token_ids.is_some())
+        let restricted = self.allowed_token_ids.is_some() || self.structured_outputs.is_some();
+        self.temperature > 0.0 && (truncated || restricted)
+    }
+
+    /// Whether samples come with [`TokenDetails`](crate::TokenDetails).
+    pub fn has_details(&self) -> bool {
+        self.return_entropy
+            || !self.logprob_token_ids.is_empty()
+            || self.thinking_token_budget.is_some()
+    }
+
+    /// The first parameter in use that needs a [`Guide`](crate::Guide).
+    #[doc(hidden)]
+    pub fn guided_by(&self) -> Option<&'static str> {
+        let params = [
+            ("structured_outputs", self.structured_outputs.is_some()),
+            ("bad_words", !self.bad_words.is_empty()),
+            ("thinking_token_budget", self.thinking_token_budget.is_some()),
+        ];
+        params.into_iter().find_map(|(param, is_used)| is_used.then_some(param))
     }
 
     /// Checks the parameters for a prompt of `prompt_len` tokens and puts them in normal form.
     #[doc(hidden)]
     pub fn select(&self, limits: &Limits, prompt_len: usize) -> Result<Selection, RequestError> {
         self.check_numbers()?;
-        self.check_stops()?;
+        self.check_lists()?;
+        self.check_scoring()?;
+        check_ids("logprob_token_ids", &self.logprob_token_ids, limits)?;
         let max_tokens = self.token_limit(limits, prompt_len)?;
 
         let logit_bias: Vec<_> = self.logit_bias.iter().map(|(&id, &bias)| (id, bias)).collect();
@@ -230,7 +201,7 @@ impl SamplingParams {
         require!(
             !self.return_sampling_mask || self.has_mask(),
             "return_sampling_mask",
-            "needs a temperature above 0 and one of top_k, top_p, min_p or allowed_token_ids"
+            "needs a temperature above 0 and one of top_k, top_p, min_p, allowed_token_ids or structured_outputs"
         );
         Ok(Selection {
             temperature: if self.temperature > 0.0 { self.temperature } else { 0.0 },
@@ -246,10 +217,59 @@ impl SamplingParams {
             stop_ids,
             min_tokens: self.min_tokens,
             max_tokens,
-            top_logprobs: self.logprobs.unwrap_or(0),
+            report: Report {
+                top_logprobs: self.logprobs.unwrap_or(0),
+                entropy: self.return_entropy,
+                token_ids: self.logprob_token_ids[..].into(),
+            },
             logprobs_mode: self.logprobs_mode,
             return_mask: self.return_sampling_mask,
+            guide: None,
         })
+    }
+
+    fn check_scoring(&self) -> Result<(), RequestError> {
+        let temperature = self.prompt_logprob_temperature;
+        for (param, is_used) in [
+            ("prompt_logprob_start", self.prompt_logprob_start > 0),
+            ("prompt_logprob_temperature", temperature != 1.0),
+            ("prompt_logprob_token_ids", self.prompt_logprob_token_ids.is_some()),
+        ] {
+            require!(!is_used || self.prompt_logprobs.is_some(), param, "needs prompt_logprobs");
+        }
+        require!(
+            temperature.is_finite() && temperature > 0.0,
+            "prompt_logprob_temperature",
+            "must be finite and above 0, got {temperature}"
+        );
+        Ok(())
+    }
+
+    fn scoring(&self, limits: &Limits, prompt_len: usize) -> Result<Option<Scoring>, RequestError> {
+        const IDS: &str = "prompt_logprob_token_ids";
+        let Some(top_logprobs) = self.prompt_logprobs else { return Ok(None) };
+        let start = self.prompt_logprob_start as usize;
+        require!(
+            start < prompt_len,
+            "prompt_logprob_start",
+            "must be under the prompt's {prompt_len} tokens, got {start}"
+        );
+        let mut token_ids = Vec::new();
+        if let Some(rows) = &self.prompt_logprob_token_ids {
+            let (given, scored) = (rows.len(), prompt_len - 1 - start);
+            require!(given == scored, IDS, "has {given} rows for {scored} scored positions");
+            let (most, ids) = (Limits::MAX_LOGPROB_TOKEN_IDS, -1..limits.vocab_size as i64);
+            for row in rows {
+                require!(row.len() <= most, IDS, "has a row of over {most} ids");
+                for &id in row {
+                    let is_known = ids.contains(&id.into());
+                    require!(is_known, IDS, "has id {id}, outside the vocabulary of {}", ids.end);
+                }
+                token_ids.push(row.iter().map(|id| id.cast_unsigned()).collect());
+            }
+        }
+        let report = Report { top_logprobs, entropy: self.return_entropy, ..Report::default() };
+        Ok(Some(Scoring { start, temperature: self.prompt_logprob_temperature, report, token_ids }))
     }
 
     fn check_numbers(&self) -> Result<(), RequestError> {
@@ -276,7 +296,14 @@ impl SamplingParams {
         Ok(())
     }
 
-    fn check_stops(&self) -> Result<(), RequestError> {
+    fn check_lists(&self) -> Result<(), RequestError> {
+        let most = Limits::MAX_LOGPROB_TOKEN_IDS;
+        require!(self.logprob_token_ids.len() <= most, "logprob_token_ids", "has over {most} ids");
+        let most = Limits::MAX_BAD_WORDS;
+        require!(self.bad_words.len() <= most, "bad_words", "has over {most} words");
+        let most = Limits::MAX_BAD_WORD_BYTES;
+        let sized = self.bad_words.iter().all(|word| (1..=most).contains(&word.len()));
+        require!(sized, "bad_words", "must each have 1 to {most} bytes");
         let most = Limits::MAX_STOP_TOKEN_IDS;
         require!(self.stop_token_ids.len() <= most, "stop_token_ids", "has over {most} ids");
         let most = Limits::MAX_STOP_STRINGS;
@@ -338,9 +365,26 @@ mod tests {
         request.validate(&limits, 0)
     }
 
+    fn scored(request: &mut Request) -> &mut SamplingParams {
+        request.params.prompt_logprobs = Some(0);
+        &mut request.params
+    }
+
     #[test]
     fn a_bad_field_is_refused_by_name() {
-        let cases: [(&str, Edit); 24] = [
+        let cases: [(&str, Edit); 32] = [
+            ("bad_words", |r| r.params.bad_words = vec![String::new()]),
+            ("logprob_token_ids", |r| r.params.logprob_token_ids = vec![100]),
+            ("logprob_token_ids", |r| r.params.logprob_token_ids = vec![1; 257]),
+            ("prompt_logprob_start", |r| r.params.prompt_logprob_start = 1),
+            ("prompt_logprob_start", |r| scored(r).prompt_logprob_start = 3),
+            ("prompt_logprob_temperature", |r| scored(r).prompt_logprob_temperature = 0.0),
+            ("prompt_logprob_token_ids", |r| {
+                scored(r).prompt_logprob_token_ids = Some(vec![vec![1]])
+            }),
+            ("prompt_logprob_token_ids", |r| {
+                scored(r).prompt_logprob_token_ids = Some(vec![vec![1], vec![-2]]);
+            }),
             ("token_ids", |r| r.token_ids.clear()),
             ("token_ids", |r| r.token_ids.push(100)),
             ("token_ids", |r| r.token_ids = vec![1; 10]),

@@ -75,13 +75,13 @@ impl Hit {
 impl Sequence {
     pub fn new(request: Arc<ValidRequest>, index: u32) -> Self {
         let adapter = request.adapter.as_ref().map(Adapter::digest);
-        let scores = index == 0 && request.prompt_logprobs.is_some();
+        let scoring = request.scoring.as_ref().filter(|_| index == 0);
         Self {
             output: Vec::new(),
             computed: 0,
             planned: 0,
             unknown: 0,
-            unscored: 0..if scores { request.prompt.len() - 1 } else { 0 },
+            unscored: scoring.map_or(0..0, |scoring| scoring.start..request.prompt.len() - 1),
             cached: None,
             imported: 0,
             stale: false,
@@ -103,6 +103,17 @@ impl Sequence {
 
     pub fn total(&self) -> usize {
         self.known() + self.unknown
+    }
+
+    pub fn is_guided(&self) -> bool {
+        self.request.selection.guide.is_some()
+    }
+
+    /// Has it score its prompt from the start again. False if it had not begun.
+    pub fn unscore(&mut self) -> bool {
+        let start = self.request.scoring.as_ref().map_or(0, |scoring| scoring.start);
+        let start = start.min(self.unscored.end);
+        std::mem::replace(&mut self.unscored.start, start) > start
     }
 
     pub fn in_flight(&self) -> bool {
@@ -188,7 +199,13 @@ impl Sequence {
 
     /// Where its prompt leaves a cached one, if no snapshot is near. One there serves the next prompt
     /// with the same system message, or a turn whose history a template wrote anew.
+    ///
+    /// Prompts that are scored from a position on are taken to branch there, as a group's samples do.
     pub fn branch(&self, hit: &Hit) -> Option<usize> {
+        let shared = self.unscored.start - self.unscored.start % BLOCK_SIZE;
+        if !self.unscored.is_empty() && shared > hit.position {
+            return Some(shared);
+        }
         let matched = hit.blocks.len() * BLOCK_SIZE;
         (hit.position + MIN_BRANCH_TOKENS..self.tail().end).contains(&matched).then_some(matched)
     }

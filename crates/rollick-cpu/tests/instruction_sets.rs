@@ -54,7 +54,7 @@ fn digest(model: &Model, isa: Isa, precision: Precision, mut digest: u64) -> u64
             ..StepPlan::default()
         };
         executor.submit(&plan).unwrap();
-        let token = executor.collect().unwrap().picks.remove(0).remove(0).unwrap();
+        let token = executor.collect().unwrap().picks.remove(0).remove(0).unwrap().token;
         digest = digest.wrapping_mul(1_000_003)
             ^ u64::from(token.id) << 32
             ^ u64::from(token.logprob.to_bits());

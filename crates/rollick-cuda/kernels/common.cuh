@@ -35,6 +35,12 @@ struct Output {
     // A pick and the drafts after it are a chain, with consecutive rows and records.
     u32 chain;
     u32 depth;  // Its place in the chain.
+    // Places in the plan's lists: a bit for each id that a guide allows, or NONE, and the chosen ids.
+    u32 allowed, token_ids;
+    u32 token_id_count;
+    u32 wants_entropy;
+    float scale;  // A score's 1 / temperature.
+    u32 unused;
 };
 constexpr u32 PADDING = 0, PICK = 1, SCORE = 2;
 

@@ -1,11 +1,12 @@
 // What the selector reports of a row.
 
-// A record is these words, then an id and a logprob for each of `top_logprobs`, then the mask's
-// bits. It is zero beforehand, and stays so if its row is not live.
+// A record is these words, then an id and a logprob for each of `top_logprobs`, then a logprob for
+// each chosen id, then the mask's bits. It is zero beforehand, and stays so if its row is not live.
 struct Record {
     u32 status, id;
     float logprob;
     u32 rank, listed;
+    float entropy;
 };
 constexpr u32 DONE = 1, NOT_FINITE = 2, RECORD_WORDS = sizeof(Record) / 4;
 
@@ -21,6 +22,20 @@ DEVICE double log_mass(u64 total) {
 
 DEVICE float logprob_of(const Distribution& of, u64 total, float logit) {
     return fmaxf((float)(((double)logit - of.max) * of.scale - log_mass(total)), -FLOAT_MAX);
+}
+
+// A token's mass times its weight's negated logarithm. The sum of these gives the entropy.
+DEVICE u64 shortfall_of(const Distribution& of, float logit) {
+    const float gap = fminf((of.max - logit) * of.scale, FLOAT_MAX);
+    return (u64)fmaf(of.weight(logit) * gap, MASS_OF_ONE, 0.5f);
+}
+
+DEVICE void list_chosen(const Distribution& of, u64 total, const u32* ids, u32 count, u32* out) {
+    for (u32 i = threadIdx.x; i < count; i += blockDim.x) {
+        const bool can_be_drawn = ids[i] < of.size && of.logits[ids[i]] >= of.floor;
+        out[i] =
+            as_bits(can_be_drawn ? logprob_of(of, total, of.logits[ids[i]]) : negative_infinity());
+    }
 }
 
 // Lists the `count` likeliest tokens that can be drawn, and returns how many there are.

@@ -23,6 +23,7 @@ struct SelectParams {
     Slot* slots;
     u32* marks;  // [slot][stride], like the bias
     const float* bias;
+    const u32* lists;
     const float* logits;  // [block][stride], like their edited copy
     float* edited;
     u32* records;
@@ -74,17 +75,19 @@ struct Selector {
     DEVICE u32* marks() const { return p.marks + (u64)slot_index * p.stride; }
     DEVICE float* edited() const { return p.edited + (u64)blockIdx.x * p.stride; }
     DEVICE u32* record() const { return p.records + output.record; }
+    DEVICE u32* chosen() const { return record() + RECORD_WORDS + 2 * output.top_logprobs; }
     DEVICE u32 draft(u32 i) const { return p.rows[output.row - output.depth + 1 + i].token; }
 
     DEVICE bool picks() const { return output.kind == PICK; }
     DEVICE bool has(u32 flag) const { return picks() && slot().flags & flag; }
     DEVICE bool samples() const { return picks() && !has(GREEDY); }
     DEVICE bool is_early() const { return slot().generated + output.depth < slot().min_tokens; }
-    DEVICE bool edits() const { return has(EDITS) || (picks() && is_early()); }
+    DEVICE bool is_guided() const { return output.allowed != NONE; }
+    DEVICE bool edits() const { return has(EDITS) || is_guided() || (picks() && is_early()); }
 
     // Until the floor is raised, only masked logits fall under it.
     DEVICE Distribution raw() const {
-        const float scale = picks() ? slot().logprobs_scale : 1.0f;
+        const float scale = picks() ? slot().logprobs_scale : output.scale;
         return {p.logits + (u64)blockIdx.x * p.stride, p.vocab_size, at.raw_max, scale, -FLOAT_MAX};
     }
     DEVICE Distribution drawn() const {
@@ -108,6 +111,8 @@ struct Selector {
             Vec4 mark = ((const Vec4*)marks())[vector];
             const Float4 shift = ((const Float4*)(p.bias + (u64)slot_index * p.stride))[vector];
             Float4 logits = ((const Float4*)raw().logits)[vector];
+            const u32 allowed =
+                is_guided() ? p.lists[output.allowed + vector / 8] >> vector % 8 * 4 : ~0u;
             for (u32 j = 0; j < output.depth; j++) {
                 UNROLL
                 for (u32 i = 0; i < 4; i++) mark.w[i] += draft(j) == 4 * vector + i;
@@ -120,8 +125,8 @@ struct Selector {
                     x = x < 0.0f ? x * repetition : x / repetition;
                     x = clamp_finite(x - frequency * count - (count ? presence : 0.0f));
                 }
-                const bool kept =
-                    shift.x[i] != negative_infinity() && !(mark.w[i] & masked) && id < p.vocab_size;
+                const bool kept = shift.x[i] != negative_infinity() && !(mark.w[i] & masked) &&
+                                  allowed >> i & 1 && id < p.vocab_size;
                 logits.x[i] = kept ? x : negative_infinity();
                 best = min(best, ranked(logits.x[i], id));
             }
@@ -170,15 +175,19 @@ struct Selector {
         } else if (at.pass == WEIGH) {
             if (samples()) set_bin(threadIdx.x, drawn().own_mass(share));
             if (!reports_drawn()) set_bin(blockDim.x + threadIdx.x, reported().own_mass(share));
-            if (has(RETURNS_MASK))
-                write_mask(drawn(), share, record() + RECORD_WORDS + 2 * output.top_logprobs);
+            if (has(RETURNS_MASK)) write_mask(drawn(), share, chosen() + output.token_id_count);
         } else {
             const Distribution of = reported();
             const float logit = of.logits[at.id];
             u32 rank = 0;
-            of.for_each(share, [&](u32, float x) { rank += x >= logit; });
+            u64 shortfall = 0;
+            of.for_each(share, [&](u32, float x) {
+                rank += x >= logit;
+                if (output.wants_entropy) shortfall += shortfall_of(of, x);
+            });
             rank = block_reduce(rank, Sum{});
-            if (threadIdx.x == 0) set_bin(0, rank);
+            if (output.wants_entropy) shortfall = block_reduce(shortfall, Sum{});
+            if (threadIdx.x == 0) set_bin(0, rank), set_bin(1, shortfall);
         }
     }
 
@@ -202,7 +211,7 @@ struct Selector {
             at.raw_max = logit_of(raw >> 32), at.max = logit_of(edited >> 32),
             at.floor = -FLOAT_MAX;
             at.id = picks() ? (u32)edited : output.target;
-            if (at.raw_max > FLOAT_MAX) return finish(Record{NOT_FINITE, 0, 0.0f, 0, 0});
+            if (at.raw_max > FLOAT_MAX) return finish(Record{NOT_FINITE, 0, 0.0f, 0, 0, 0.0f});
         } else if (at.pass == TOP_K || at.pass == TOP_P) {
             if (at.pass == TOP_P && at.search.is_first_pass()) {
                 const u64 total = block_reduce(RadixSearch::own_bins(), Sum{});
@@ -222,9 +231,11 @@ struct Selector {
         } else {
             const Distribution of = reported();
             const u32 rank = (u32)bin_at(0), count = output.top_logprobs;
+            const float entropy = (float)(log_mass(at.total) + (double)bin_at(1) / at.total);
+            list_chosen(of, at.total, p.lists + output.token_ids, output.token_id_count, chosen());
             const u32 listed = count ? list_top(of, at.total, count, record() + RECORD_WORDS) : 0;
-            return finish(
-                Record{DONE, at.id, logprob_of(of, at.total, of.logits[at.id]), rank, listed});
+            const float logprob = logprob_of(of, at.total, of.logits[at.id]);
+            return finish(Record{DONE, at.id, logprob, rank, listed, entropy});
         }
         move_on();
     }

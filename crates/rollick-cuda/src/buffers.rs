@@ -26,6 +26,8 @@ pub(crate) struct PlanBuffers {
     pub chunks: DevicePtr,
     pub outputs: DevicePtr,
     pub output_rows: DevicePtr,
+    /// The masks of guides, and chosen ids.
+    pub lists: DevicePtr,
     pub tables: DevicePtr,
     pub decode_tasks: DevicePtr,
     pub prefill_tasks: DevicePtr,
@@ -146,7 +148,9 @@ impl Buffers {
     ) -> Result<Self, CudaError> {
         let (rows, sequences) = (config.max_rows, config.max_batch());
         let multiprocessors = memory.gpu.properties().multiprocessors;
-        let longest = |mask| record_words(Limits::MAX_LOGPROBS, mask, model.vocab_size);
+        let most_ids = Limits::MAX_LOGPROB_TOKEN_IDS;
+        let list_words = config.max_decode_rows() * model.vocab_size.div_ceil(32) + rows * most_ids;
+        let longest = |mask| record_words(Limits::MAX_LOGPROBS, most_ids, mask, model.vocab_size);
         let record_words = sequences * config.decode_steps * longest(true) + rows * longest(false);
         if u32::try_from(record_words).is_err() {
             return Err(CudaError::Memory("lower --decode-steps or --max-num-seqs".into()));
@@ -175,6 +179,7 @@ impl Buffers {
                 chunks: buffer(memory, rows, size_of::<Span>())?,
                 outputs: buffer(memory, rows, size_of::<Output>())?,
                 output_rows: buffer(memory, rows, 4)?,
+                lists: buffer(memory, list_words, 4)?,
                 tables: buffer(memory, sequences * table_blocks, 4)?,
                 decode_tasks: buffer(memory, 1 + partials * tasks_per_row, size_of::<Task>())?,
                 prefill_tasks: buffer(memory, 1 + rows * tasks_per_row, size_of::<Task>())?,

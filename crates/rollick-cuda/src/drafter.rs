@@ -45,7 +45,7 @@ impl Drafter {
 
     pub fn learn(&mut self, output: &StepOutput) {
         for (&slot, tokens) in self.picked.iter().zip(&output.picks) {
-            tokens.iter().flatten().for_each(|token| self.lookup.push(slot, token.id));
+            tokens.iter().flatten().for_each(|own| self.lookup.push(slot, own.token.id));
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::allocator::Allocator;
 use crate::buffers::Buffers;
 use crate::drafter::Drafter;
 use crate::gpu::{self, Gpu, Graph, Target};
+use crate::guides::Guides;
 use crate::inputs::{Extent, Inputs, Job};
 use crate::kv_store::Store;
 use crate::layout::Output;
@@ -101,6 +102,7 @@ pub(crate) struct CudaExecutor {
     pub weights: Weights,
     awake: Option<Awake>,
     drafter: Option<Drafter>,
+    guides: Guides,
     /// Each slot's, to size its records.
     selections: Vec<Option<Arc<Selection>>>,
     in_flight: VecDeque<InFlight>,
@@ -149,6 +151,7 @@ impl CudaExecutor {
             weights: packed,
             awake: Some(awake),
             drafter,
+            guides: Guides::default(),
             selections: vec![None; config.max_num_seqs],
             in_flight: VecDeque::new(),
         })
@@ -178,7 +181,8 @@ impl Executor for CudaExecutor {
             self.selections[init.slot] = Some(init.selection.clone());
         }
 
-        let drafts = self.drafter.as_mut().map_or(Vec::new(), |drafter| drafter.draft(plan));
+        let mut drafts = self.drafter.as_mut().map_or(Vec::new(), |drafter| drafter.draft(plan));
+        self.guides.prepare(plan, &mut drafts);
         let rows = plan.tokens.len() + drafts.iter().map(Vec::len).sum::<usize>();
         let decodes = plan.picks.len() == plan.tokens.len();
         let has_adapters = plan.chunks.iter().any(|chunk| chunk.adapter.is_some());
@@ -186,7 +190,8 @@ impl Executor for CudaExecutor {
             decodes && extent.rows >= rows && extent.has_adapters == has_adapters
         });
         let rows = graph.map_or(rows, |(extent, _)| extent.rows);
-        let job = Job { plan, drafts: &drafts, rows, selections: &self.selections };
+        let job =
+            Job { plan, drafts: &drafts, rows, selections: &self.selections, guides: &self.guides };
         let inputs = Inputs::new(&job, buffers.partials, &self.model);
         let graph = graph.filter(|_| inputs.extent().prefill_tasks == 0);
 
@@ -229,6 +234,9 @@ impl Executor for CudaExecutor {
         if !routed_rows.is_empty() {
             let width = self.capacity.routes_per_row;
             output.routes = read_routes(&routed_rows, width, &self.gpu.finish_download()?);
+        }
+        if self.in_flight.is_empty() {
+            self.guides.learn(&mut output);
         }
         if let Some(drafter) = &mut self.drafter {
             drafter.learn(&output);

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use rollick_core::{Adapter, Score, Selection, StepPlan};
+use rollick_core::{Adapter, Report, Selection, StepPlan};
 use rollick_model::ModelConfig;
 
 use crate::CudaError;
 use crate::buffers::PlanBuffers;
 use crate::gpu::Gpu;
+use crate::guides::Guides;
 use crate::layout::{NONE, Output, Row, Span};
 use crate::records::record_words;
 use crate::tasks::{Run, Tasks};
@@ -48,6 +49,7 @@ pub(crate) struct Job<'a> {
     /// The rows, with the drafts and any padding.
     pub rows: usize,
     pub selections: &'a [Option<Arc<Selection>>],
+    pub guides: &'a Guides,
 }
 
 pub(crate) struct Inputs {
@@ -56,6 +58,8 @@ pub(crate) struct Inputs {
     pub tasks: Tasks,
     /// Picks, then scores.
     pub outputs: Vec<Output>,
+    /// Their masks and chosen ids.
+    lists: Vec<u32>,
     /// The size of all their records.
     pub record_words: usize,
     /// Those that rows name.
@@ -101,18 +105,29 @@ impl Inputs {
         let chunks = chunks.chain(padding.clone().map(|row| span(row, 1))).collect();
         rows.resize(job.rows, Row { slot: -1, ..Row::default() });
         let tasks = Tasks::new(&runs, &mut rows, steps, partials, model);
-        let outputs = Vec::new();
-        let mut inputs = Self { rows, chunks, tasks, outputs, record_words: 0, adapters, steps };
+        let (outputs, lists) = Default::default();
+        let mut inputs =
+            Self { rows, chunks, tasks, outputs, lists, record_words: 0, adapters, steps };
         inputs.add_outputs(job, &runs, model.vocab_size);
         inputs.outputs.extend(padding.map(|_| Output::default()));
         inputs
     }
 
     fn add_outputs(&mut self, job: &Job, runs: &[Run], vocab_size: usize) {
-        let mut add = |output: Output, has_mask| {
-            let words = record_words(output.top_logprobs, has_mask, vocab_size);
-            let (record, record_words) = (self.record_words as u32, words as u32);
-            self.outputs.push(Output { record, record_words, ..output });
+        let mut add = |output: Output, report: &Report, bits: Option<&[u32]>, has_mask| {
+            let Report { top_logprobs, entropy, ref token_ids } = *report;
+            let words = record_words(top_logprobs, token_ids.len(), has_mask, vocab_size);
+            self.outputs.push(Output {
+                top_logprobs,
+                record: self.record_words as u32,
+                record_words: words as u32,
+                token_ids: self.lists.len() as u32,
+                token_id_count: token_ids.len() as u32,
+                allowed: bits.map_or(NONE, |_| (self.lists.len() + token_ids.len()) as u32),
+                wants_entropy: entropy.into(),
+                ..output
+            });
+            self.lists.extend(token_ids.iter().chain(bits.unwrap_or_default()));
             self.record_words += words * self.steps;
         };
         for (index, pick) in job.plan.picks.iter().enumerate() {
@@ -122,15 +137,23 @@ impl Inputs {
             } else {
                 runs[index].rows.clone()
             };
-            let (top_logprobs, chain) = (selection.top_logprobs, rows.len() as u32);
-            let output = Output { kind: Output::PICK, top_logprobs, chain, ..Output::default() };
+            let output =
+                Output { kind: Output::PICK, chain: rows.len() as u32, ..Output::default() };
             for (row, depth) in rows.zip(0..) {
-                add(Output { row: row as u32, depth, ..output }, selection.return_mask);
+                let (output, bits) =
+                    (Output { row: row as u32, depth, ..output }, job.guides.bits(index, depth));
+                add(output, &selection.report, bits, selection.return_mask);
             }
         }
-        for &Score { row, target, top_logprobs } in &job.plan.scores {
-            let (row, kind) = (row as u32, Output::SCORE);
-            add(Output { row, kind, target, top_logprobs, ..Output::default() }, false);
+        for score in &job.plan.scores {
+            let (row, kind, target, scale) =
+                (score.row as u32, Output::SCORE, score.target, score.scale);
+            add(
+                Output { row, kind, target, scale, ..Output::default() },
+                &score.report,
+                None,
+                false,
+            );
         }
     }
 
@@ -165,6 +188,7 @@ impl Inputs {
             (to.chunks, bytes(&self.chunks)),
             (to.outputs, bytes(&self.outputs)),
             (to.output_rows, bytes(&output_rows)),
+            (to.lists, bytes(&self.lists)),
             (to.decode_tasks, bytes(&self.tasks.decode)),
             (to.prefill_tasks, bytes(&self.tasks.prefill)),
             (to.members, bytes(&self.tasks.members)),

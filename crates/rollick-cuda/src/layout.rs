@@ -19,8 +19,13 @@ mirror! {
     struct Task { first, count, segment: u32; }
     struct Group { expert, first, count: u32; }
     struct LowRank { a, b, fragments, unused: u32; }
-    struct Output { row, kind, target, top_logprobs, record, record_words, chain, depth: u32; }
-    struct Record { status, id: u32; logprob: f32; rank, listed: u32; }
+    struct Output {
+        row, kind, target, top_logprobs, record, record_words, chain, depth: u32;
+        allowed, token_ids, token_id_count, wants_entropy: u32;
+        scale: f32;
+        unused: u32;
+    }
+    struct Record { status, id: u32; logprob: f32; rank, listed: u32; entropy: f32; }
     struct Slot {
         seed, context: u64;
         min_p_reach: f64;
@@ -84,7 +89,7 @@ mirror! {
         eps: f32;
     }
     struct SelectParams {
-        outputs, rows, slots, marks, bias, logits, edited, records, progress, pools, tickets: DevicePtr;
+        outputs, rows, slots, marks, bias, lists, logits, edited, records, progress, pools, tickets: DevicePtr;
         vocab_size, stride, is_first_launch, is_last_launch: u32;
     }
     struct CeilingParams { buffer: DevicePtr; vectors, rounds: u32; }

@@ -15,6 +15,7 @@ mod drafter;
 mod error;
 mod executor;
 mod gpu;
+mod guides;
 mod inputs;
 mod kv_cache;
 mod kv_store;

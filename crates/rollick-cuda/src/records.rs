@@ -1,11 +1,19 @@
 //! What the selector and the router wrote, as the scheduler reads it.
 
-use rollick_core::{Logprob, NonFinite, StepOutput, Token};
+use rollick_core::{Logprob, SampleError, Selected, StepOutput, Token};
 
 use crate::layout::{Output, Record};
 
-pub(crate) fn record_words(top_logprobs: u32, mask: bool, vocab_size: usize) -> usize {
-    Record::WORDS + 2 * top_logprobs as usize + if mask { vocab_size.div_ceil(32) } else { 0 }
+pub(crate) fn record_words(
+    top_logprobs: u32,
+    token_ids: usize,
+    mask: bool,
+    vocab_size: usize,
+) -> usize {
+    Record::WORDS
+        + 2 * top_logprobs as usize
+        + token_ids
+        + if mask { vocab_size.div_ceil(32) } else { 0 }
 }
 
 /// Reads what `steps` steps wrote for these outputs.
@@ -13,7 +21,7 @@ pub(crate) fn read_records(outputs: &[Output], steps: usize, bytes: &[u8]) -> St
     let mut results = StepOutput::default();
     for output in outputs.iter().filter(|output| output.record_words > 0 && output.depth == 0) {
         let records = bytes[4 * output.record as usize..].chunks(4 * output.record_words as usize);
-        let mut tokens = records.map_while(|record| read_record(record, output.top_logprobs));
+        let mut tokens = records.map_while(|record| read_record(record, output));
         match output.kind {
             Output::PICK => {
                 results.picks.push(tokens.take(steps * output.chain as usize).collect())
@@ -30,15 +38,16 @@ pub(crate) fn read_routes(rows: &[usize], width: usize, bytes: &[u8]) -> Vec<u16
     ids.copied().map(u16::from_le_bytes).collect()
 }
 
-fn read_record(bytes: &[u8], top_logprobs: u32) -> Option<Result<Token, NonFinite>> {
+fn read_record(bytes: &[u8], output: &Output) -> Option<Result<Selected, SampleError>> {
     let (head, lists) = bytes.split_at(size_of::<Record>());
-    let Record { status, id, logprob, rank, listed } = bytemuck::pod_read_unaligned(head);
+    let Record { status, id, logprob, rank, listed, entropy } = bytemuck::pod_read_unaligned(head);
     match status {
         Record::DONE => {}
-        Record::NOT_FINITE => return Some(Err(NonFinite)),
+        Record::NOT_FINITE => return Some(Err(SampleError::NonFinite)),
         _ => return None,
     }
-    let (top, bits) = lists.as_chunks().0.split_at(2 * top_logprobs as usize);
+    let (top, rest) = lists.as_chunks().0.split_at(2 * output.top_logprobs as usize);
+    let (chosen, bits) = rest.split_at(output.token_id_count as usize);
     let entry = |&[id, logprob]: &[[u8; 4]; 2]| Logprob {
         id: u32::from_le_bytes(id),
         logprob: f32::from_le_bytes(logprob),
@@ -52,5 +61,7 @@ fn read_record(bytes: &[u8], top_logprobs: u32) -> Option<Result<Token, NonFinit
                 .map(|bit| first + bit),
         );
     }
-    Some(Ok(Token { id, logprob, rank, top, mask }))
+    let chosen = chosen.iter().copied().map(f32::from_le_bytes).collect();
+    let entropy = (output.wants_entropy != 0).then_some(entropy);
+    Some(Ok(Selected::new(Token { id, logprob, rank, top, mask }, entropy, chosen)))
 }

@@ -10,7 +10,7 @@ use rollick_core::{
     SchedulerConfig, Stats, ValidRequest, derive_seed,
 };
 use rollick_model::{DType, Digests, Intake, ModelExecutor, Schema};
-use rollick_text::Tokenizer;
+use rollick_text::{Guides, Tokenizer};
 
 use crate::results::{Delivery, Open};
 use crate::transcript::Decoding;
@@ -71,6 +71,7 @@ pub struct EngineInfo {
 pub struct Engine {
     info: EngineInfo,
     tokenizer: Option<Arc<Tokenizer>>,
+    guides: Option<Guides>,
     pub(crate) schema: Arc<Schema>,
     pub(crate) adapters: Option<Adapters>,
     pub(crate) intake: Option<Intake>,
@@ -119,10 +120,12 @@ impl Engine {
         };
         let ((info, tokenizer, schema, adapters), intake) = outcome?;
         let tokenizer = tokenizer.map(|own| Arc::new(own.for_context(info.limits.max_model_len)));
+        let guides = tokenizer.clone().map(|own| Guides::new(own, info.limits.clone()));
         let arrivals = AtomicU64::new(0);
         Ok(Self {
             info,
             tokenizer,
+            guides,
             schema,
             adapters,
             intake,
@@ -153,7 +156,8 @@ impl Engine {
         self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
     }
 
-    /// Says whether the request is valid.
+    /// Says whether the request is valid. Like every call that takes a request, it compiles a new
+    /// grammar on the caller's thread.
     pub fn check(&self, request: Request) -> Result<(), RequestError> {
         self.validate(request).map(drop)
     }
@@ -243,20 +247,27 @@ impl Engine {
         request.adapter.iter().try_for_each(|adapter| self.check_adapter(adapter))?;
         let SamplingParams { stop, stop_token_ids, skip_special_tokens, .. } = &mut request.params;
         for text in stop {
-            let Some(tokenizer) = &self.tokenizer else {
-                let problem = "needs a tokenizer, and the model has no tokenizer.json".into();
-                return Err(RequestError { param: "stop", problem });
-            };
+            let tokenizer = self.tokenizer.as_ref().ok_or_else(|| needs_tokenizer("stop"))?;
             // A special token that is left out of the text could never match there.
             stop_token_ids
                 .extend(tokenizer.special_token_id(text).filter(|_| *skip_special_tokens));
         }
-        request.validate(&self.info.limits, random_seed())
+        let guided = request.params.guided_by().map(|param| (param, request.params.clone()));
+        let mut valid = request.validate(&self.info.limits, random_seed())?;
+        if let Some((param, params)) = guided {
+            let guides = self.guides.as_ref().ok_or_else(|| needs_tokenizer(param))?;
+            guides.attach(&params, &valid.prompt, Arc::make_mut(&mut valid.selection))?;
+        }
+        Ok(valid)
     }
 
     fn send(&self, command: Command) -> Result<(), EngineError> {
         self.commands.send(command).map_err(|_| EngineError::Stopped)
     }
+}
+
+fn needs_tokenizer(param: &'static str) -> RequestError {
+    RequestError { param, problem: "needs a tokenizer, and the model has no tokenizer.json".into() }
 }
 
 impl Drop for Engine {

@@ -1,6 +1,6 @@
 //! The engine's errors.
 
-use rollick_core::{ExecutorError, RequestError};
+use rollick_core::{ExecutorError, RequestError, SampleError};
 use rollick_model::WeightError;
 
 /// Why a request has no output, or an operation did not happen.
@@ -13,6 +13,9 @@ pub enum EngineError {
     /// Only this request failed.
     #[error("the model's logits are not finite; its weights may hold NaN or have diverged")]
     NonFinite,
+    /// Only this request failed.
+    #[error("a sample cannot go on: {0}")]
+    DeadEnd(String),
     /// Only this request failed.
     #[error("cannot turn tokens into text: {0}")]
     Text(String),
@@ -56,5 +59,14 @@ impl EngineError {
 impl From<rollick_text::TextError> for EngineError {
     fn from(error: rollick_text::TextError) -> Self {
         Self::Text(error.to_string())
+    }
+}
+
+impl From<SampleError> for EngineError {
+    fn from(error: SampleError) -> Self {
+        match error {
+            SampleError::NonFinite => Self::NonFinite,
+            SampleError::DeadEnd(cause) => Self::DeadEnd(cause),
+        }
     }
 }

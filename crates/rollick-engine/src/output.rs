@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rollick_core::{Finish, FinishReason, StopReason, Token};
+use rollick_core::{Finish, FinishReason, StopReason, Token, TokenDetails};
 
 use crate::transcript::Decoding;
 use crate::{EngineError, HeldKv};
@@ -12,8 +12,10 @@ use crate::{EngineError, HeldKv};
 #[non_exhaustive]
 pub struct RequestOutput {
     pub prompt_token_ids: Arc<[u32]>,
-    /// With `prompt_logprobs`, the prompt's tokens from the second on, scored.
+    /// With `prompt_logprobs`, the prompt's tokens after the first `1 + prompt_logprob_start`, scored.
     pub prompt_logprobs: Option<Vec<Token>>,
+    /// One for each of those, with `return_entropy` or `prompt_logprob_token_ids`. Otherwise empty.
+    pub prompt_details: Vec<TokenDetails>,
     /// The `n` samples, in order.
     pub completions: Vec<Completion>,
     /// Prompt tokens that the first sample found in the prefix cache.
@@ -32,6 +34,9 @@ pub struct Completion {
     pub seed: u64,
     /// The token that stopped the sample is kept.
     pub tokens: Vec<Token>,
+    /// One for each token, with `return_entropy`, `logprob_token_ids` or `thinking_token_budget`.
+    /// Otherwise empty.
+    pub details: Vec<TokenDetails>,
     pub finish_reason: FinishReason,
     pub stop_reason: Option<StopReason>,
     /// Which weights gave which of the tokens, in order.
@@ -135,6 +140,8 @@ pub struct Delta {
     pub index: usize,
     pub seed: u64,
     pub tokens: Vec<Token>,
+    /// As [`Completion::details`].
+    pub details: Vec<TokenDetails>,
     /// Never part of a character, nor what may become a stop string. `None` without a tokenizer.
     pub text: Option<String>,
     /// Set on the sample's last delta.

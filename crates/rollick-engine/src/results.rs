@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rollick_core::{
-    Finish, FinishReason, Hold, NonFinite, RequestId, SampleId, Sink, Token, ValidRequest,
+    Finish, FinishReason, Hold, RequestId, SampleError, SampleId, Selected, Sink, ValidRequest,
 };
 use rollick_text::TextStream;
 
@@ -47,7 +47,7 @@ pub(crate) struct Open {
     arrived: Instant,
     unfinished: u32,
     bytes: usize,
-    routed_experts_prompt_start: usize,
+    request: Arc<ValidRequest>,
     running: HashMap<u32, Running>,
     delivery: Delivery,
     handoff: Handoff,
@@ -58,7 +58,7 @@ pub(crate) struct Open {
 
 impl Open {
     pub fn new(
-        request: &ValidRequest,
+        request: &Arc<ValidRequest>,
         decoding: Option<Decoding>,
         delivery: Delivery,
         handoff: Handoff,
@@ -67,6 +67,7 @@ impl Open {
         let completion = |index| Completion {
             seed: request.sample_seed(index),
             tokens: Vec::new(),
+            details: Vec::new(),
             finish_reason: FinishReason::Abort,
             stop_reason: None,
             weight_versions: Vec::new(),
@@ -74,7 +75,8 @@ impl Open {
         };
         let output = RequestOutput {
             prompt_token_ids: request.prompt.clone(),
-            prompt_logprobs: request.prompt_logprobs.map(|_| Vec::new()),
+            prompt_logprobs: request.scoring.as_ref().map(|_| Vec::new()),
+            prompt_details: Vec::new(),
             completions: (0..request.n).map(completion).collect(),
             cached_tokens: 0,
             kv: None,
@@ -87,7 +89,7 @@ impl Open {
             arrived,
             unfinished: request.n,
             bytes: 0,
-            routed_experts_prompt_start: request.routed_experts_prompt_start,
+            request: request.clone(),
             running,
             delivery,
             handoff,
@@ -150,10 +152,11 @@ impl Results {
     }
 
     /// Keeps a sample's news for the whole reply, or adds it to this step's delta.
-    fn record(&mut self, sample: SampleId, token: Option<Token>, end: Option<(Finish, usize)>) {
+    fn record(&mut self, sample: SampleId, token: Option<Selected>, end: Option<(Finish, usize)>) {
         let (finish, cached) = end.unzip();
         let cached_tokens = cached.unwrap_or(0);
-        let Open { output, delivery, reply, error, .. } = get(&mut self.open, sample.request);
+        let Open { output, delivery, reply, error, request, .. } =
+            get(&mut self.open, sample.request);
         let (index, completion) =
             (sample.index as usize, &mut output.completions[sample.index as usize]);
         if let Some(Finish { reason, stop_reason }) = finish.clone() {
@@ -174,7 +177,10 @@ impl Results {
         completion
             .tokens
             .reserve_exact(usize::from(*delivery == Delivery::ByStep && token.is_some()));
-        completion.tokens.extend(token.filter(|_| error.is_none()));
+        if let Some(Selected { token, details }) = token.filter(|_| error.is_none()) {
+            completion.tokens.push(token);
+            completion.details.extend(request.has_details.then_some(details));
+        }
         let is_due = match delivery {
             Delivery::Whole => false,
             Delivery::BySample => finish.is_some(),
@@ -184,12 +190,14 @@ impl Results {
             return;
         }
         let tokens = std::mem::take(&mut completion.tokens);
+        let details = std::mem::take(&mut completion.details);
         let routed_experts = completion.routed_experts.take_if(|_| finish.is_some());
         match self.outbox.last_mut() {
             Some((to, Ok(Event::Delta(delta))))
                 if delta.index == index && to.same_channel(reply) =>
             {
                 delta.tokens.extend(tokens);
+                delta.details.extend(details);
                 (delta.finish, delta.weight_versions) = (finish, weight_versions);
                 (delta.routed_experts, delta.cached_tokens) = (routed_experts, cached_tokens);
             }
@@ -198,6 +206,7 @@ impl Results {
                     index,
                     seed: completion.seed,
                     tokens,
+                    details,
                     text: None,
                     finish,
                     weight_versions,
@@ -224,12 +233,18 @@ impl Sink for Results {
         });
     }
 
-    fn prompt_token(&mut self, request: RequestId, token: Token) {
-        get(&mut self.open, request).output.prompt_logprobs.get_or_insert_default().push(token);
+    fn prompt_token(&mut self, request: RequestId, Selected { token, details }: Selected) {
+        let Open { output, request, .. } = get(&mut self.open, request);
+        let scoring = request.scoring.as_ref().expect("it is being scored");
+        output.prompt_logprobs.get_or_insert_default().push(token);
+        if scoring.report.entropy || !scoring.token_ids.is_empty() {
+            output.prompt_details.push(details);
+        }
     }
 
     fn unscore(&mut self, request: RequestId) {
-        get(&mut self.open, request).output.prompt_logprobs = Some(Vec::new());
+        let output = &mut get(&mut self.open, request).output;
+        (output.prompt_logprobs, output.prompt_details) = (Some(Vec::new()), Vec::new());
     }
 
     fn import(&mut self, request: RequestId, hold: Option<Hold>) {
@@ -252,13 +267,14 @@ impl Sink for Results {
             open.error = Some(EngineError::TooLarge);
             return;
         }
-        let start = open.routed_experts_prompt_start;
+        let start = open.request.routed_experts_prompt_start;
         let so_far = &mut open.output.completions[sample.index as usize].routed_experts;
         so_far.get_or_insert(RoutedExperts { routing, start, ids: Vec::new() }).ids.extend(ids);
     }
 
-    fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
-        let Open { running, error, bytes, arrived, delivery, .. } =
+    fn token(&mut self, sample: SampleId, selected: Selected) -> Option<String> {
+        let Selected { token, details } = &selected;
+        let Open { running, error, bytes, arrived, delivery, request, .. } =
             get(&mut self.open, sample.request);
         let (running, now) =
             (running.get_mut(&sample.index).expect("it was admitted"), Instant::now());
@@ -270,7 +286,10 @@ impl Sink for Results {
         running.token_times.get_or_insert((now, now)).1 = now;
         running.tokens += 1;
 
-        *bytes += size_of::<Token>() + size_of_val(&*token.top) + size_of_val(&*token.mask);
+        *bytes += size_of_val(token) + size_of_val(&*token.top) + size_of_val(&*token.mask);
+        if request.has_details {
+            *bytes += size_of_val(details) + size_of_val(&*details.token_id_logprobs);
+        }
         *bytes += if *delivery == Delivery::ByStep { size_of::<Event>() } else { 0 };
         if *bytes > MAX_RESULT_BYTES {
             *error = Some(EngineError::TooLarge);
@@ -283,14 +302,14 @@ impl Sink for Results {
         }
         // If the request fails, this sample need not go on.
         let stop = error.as_ref().map(|_| String::new()).or(stop);
-        self.record(sample, Some(token), None);
+        self.record(sample, Some(selected), None);
         stop
     }
 
-    fn finish(&mut self, sample: SampleId, finish: Result<Finish, NonFinite>, cached: usize) {
+    fn finish(&mut self, sample: SampleId, finish: Result<Finish, SampleError>, cached: usize) {
         match finish {
             Ok(finish) => self.record(sample, None, Some((finish, cached))),
-            Err(NonFinite) => self.fail(sample.request, EngineError::NonFinite),
+            Err(error) => self.fail(sample.request, error.into()),
         }
         let open = get(&mut self.open, sample.request);
         let (running, now) = (open.running.remove(&sample.index), Instant::now());
@@ -324,7 +343,7 @@ impl Sink for Results {
 
 #[cfg(test)]
 mod tests {
-    use rollick_core::{Limits, Request};
+    use rollick_core::{Limits, Request, Token};
 
     use super::*;
 
@@ -338,11 +357,11 @@ mod tests {
         let (reply, output) = flume::bounded(1);
         results.open(
             sample.request,
-            Open::new(&request, None, Delivery::Whole, Handoff::default(), reply),
+            Open::new(&Arc::new(request), None, Delivery::Whole, Handoff::default(), reply),
         );
         results.admitted(sample);
         // Zeroed pages that nothing touches take no memory.
-        let half = || Token { mask: vec![0; MAX_RESULT_BYTES / 8], ..Token::default() };
+        let half = || Token { mask: vec![0; MAX_RESULT_BYTES / 8], ..Token::default() }.into();
         assert_eq!([(); 2].map(|()| results.token(sample, half()).is_some()), [false, true]);
         results.finish(sample, Ok(FinishReason::Stop.into()), 0);
         results.deliver();

@@ -40,6 +40,12 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    /// The JSON of the engine's default parameters, which a test holds the Python class to.
+    #[pyfunction]
+    fn default_params() -> String {
+        serde_json::to_string(&rollick::SamplingParams::default()).expect("they are plain data")
+    }
+
     /// The seed of item `index` of a run, unrelated to those of its other items.
     #[pyfunction]
     fn derive_seed(run_seed: u64, index: u64) -> u64 {

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 use rollick::{
     Delta, EngineError, Finish, Logprob, RequestOutput, SamplingParams, StopReason, Token,
-    WeightSpan,
+    TokenDetails, WeightSpan,
 };
 
 /// Which of the optional lists a request asked for.
@@ -13,6 +13,10 @@ pub struct Wanted {
     top: bool,
     prompt_top: bool,
     mask: bool,
+    entropy: bool,
+    chosen: bool,
+    prompt_chosen: bool,
+    forced: bool,
 }
 
 impl From<&SamplingParams> for Wanted {
@@ -21,6 +25,10 @@ impl From<&SamplingParams> for Wanted {
             top: params.logprobs.is_some_and(|count| count > 0),
             prompt_top: params.prompt_logprobs.is_some_and(|count| count > 0),
             mask: params.return_sampling_mask,
+            entropy: params.return_entropy,
+            chosen: !params.logprob_token_ids.is_empty(),
+            prompt_chosen: params.prompt_logprob_token_ids.is_some(),
+            forced: params.thinking_token_budget.is_some(),
         }
     }
 }
@@ -33,6 +41,8 @@ pub struct Output {
     prompt_logprobs: Option<Vec<f32>>,
     prompt_top_logprobs: Option<Vec<Top>>,
     cached_tokens: usize,
+    prompt_entropy: Option<Vec<f32>>,
+    prompt_token_id_logprobs: Option<Vec<Vec<f32>>>,
 }
 
 #[derive(IntoPyObject)]
@@ -47,6 +57,9 @@ pub struct Completion {
     sampling_mask: Option<Vec<Vec<u32>>>,
     weight_versions: Vec<(String, usize, usize)>,
     routed_experts: Option<RoutedExperts>,
+    entropy: Option<Vec<f32>>,
+    token_id_logprobs: Option<Vec<Vec<f32>>>,
+    forced: Option<Vec<bool>>,
 }
 
 #[derive(IntoPyObject)]
@@ -92,9 +105,17 @@ fn tops(tokens: &[Token]) -> Vec<Top> {
     tokens.iter().map(|token| Top(token.top.clone())).collect()
 }
 
+fn entropy(details: &[TokenDetails]) -> Vec<f32> {
+    details.iter().flat_map(|own| own.entropy).collect()
+}
+
+fn chosen(details: &[TokenDetails]) -> Vec<Vec<f32>> {
+    details.iter().map(|own| own.token_id_logprobs.clone()).collect()
+}
+
 impl Completion {
     fn new(
-        (seed, tokens, text): (u64, &[Token], Option<String>),
+        (seed, tokens, details, text): (u64, &[Token], &[TokenDetails], Option<String>),
         finish: Finish,
         spans: &[WeightSpan],
         routed_experts: Option<&rollick::RoutedExperts>,
@@ -117,13 +138,16 @@ impl Completion {
                 .map(|span| (span.version.to_string(), span.start, span.end))
                 .collect(),
             routed_experts: routed_experts.map(Into::into),
+            entropy: wanted.entropy.then(|| entropy(details)),
+            token_id_logprobs: wanted.chosen.then(|| chosen(details)),
+            forced: wanted.forced.then(|| details.iter().map(|own| own.forced).collect()),
         }
     }
 
     /// Of one that holds a whole sample.
     pub fn of_delta(delta: Delta, wanted: Wanted) -> Self {
         let finish = delta.finish.expect("a sample comes when it ends");
-        let sampled = (delta.seed, &*delta.tokens, delta.text);
+        let sampled = (delta.seed, &*delta.tokens, &*delta.details, delta.text);
         Self::new(sampled, finish, &delta.weight_versions, delta.routed_experts.as_ref(), wanted)
     }
 }
@@ -131,7 +155,7 @@ impl Completion {
 impl Output {
     pub fn new(index: usize, output: &RequestOutput, wanted: Wanted) -> Result<Self, EngineError> {
         let completions = output.completions.iter().map(|one| {
-            let sampled = (one.seed, &*one.tokens, output.text(one)?);
+            let sampled = (one.seed, &*one.tokens, &*one.details, output.text(one)?);
             let experts = one.routed_experts.as_ref();
             Ok(Completion::new(sampled, one.finish(), &one.weight_versions, experts, wanted))
         });
@@ -143,6 +167,10 @@ impl Output {
             prompt_logprobs: scored.map(|all| all.iter().map(|token| token.logprob).collect()),
             prompt_top_logprobs: scored.filter(|_| wanted.prompt_top).map(tops),
             cached_tokens: output.cached_tokens,
+            prompt_entropy: scored
+                .filter(|_| wanted.entropy)
+                .map(|_| entropy(&output.prompt_details)),
+            prompt_token_id_logprobs: wanted.prompt_chosen.then(|| chosen(&output.prompt_details)),
         })
     }
 }

@@ -25,7 +25,11 @@ pub fn requests(
             cache_salt: cache_salt.map(str::to_owned),
             adapter: adapter.clone(),
         };
-        engine.check(request.clone()).map_err(|error| match error.param {
+        // Other threads run on while a grammar is compiled.
+        let check = || engine.check(request.clone());
+        let is_guided = request.params.guided_by().is_some();
+        let verdict = if is_guided { token_ids.py().detach(check) } else { check() };
+        verdict.map_err(|error| match error.param {
             // Its message names a flag. Others may quote the caller's strings.
             "routed_experts_prompt_start" => value_error(in_python_terms(&error.to_string())),
             _ => value_error(error),

@@ -77,7 +77,9 @@ impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
         match error {
             EngineError::Request(error) => Self::bad_request(error.param, &error.problem),
-            EngineError::TooLarge => Self::new(StatusCode::BAD_REQUEST, None, error),
+            EngineError::TooLarge | EngineError::DeadEnd(_) => {
+                Self::new(StatusCode::BAD_REQUEST, None, error)
+            }
             EngineError::CalledOff => Self::new(StatusCode::CONFLICT, None, error),
             EngineError::Stopped
             | EngineError::Paused

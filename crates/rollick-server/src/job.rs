@@ -9,9 +9,10 @@ use axum::response::sse::{Event as Message, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
-use rollick_core::{Finish, Request, Token};
+use rollick_core::{Finish, Request, Token, TokenDetails};
 use rollick_engine::{
-    EngineError, Event, Pending, RequestOutput, RoutedExperts, Streaming, WeightSpan,
+    Engine, EngineError, Event, Handoff, Pending, RequestOutput, RoutedExperts, Streaming,
+    WeightSpan,
 };
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -33,7 +34,9 @@ pub(crate) struct Piece<'a> {
     /// Set on the choice's first piece.
     pub prompt: Option<&'a [u32]>,
     pub prompt_logprobs: Option<&'a [Token]>,
+    pub prompt_details: &'a [TokenDetails],
     pub tokens: Vec<Token>,
+    pub details: Vec<TokenDetails>,
     pub text: String,
     pub finish: Option<Finish>,
     /// Of the whole choice, with its `finish`.
@@ -58,6 +61,10 @@ pub(crate) trait Dialect: Send + 'static {
     /// Whether a stream begins each choice with a piece that has no tokens.
     const OPENS_CHOICES: bool = false;
 
+    /// The route's field that a grammar came from, for errors.
+    fn grammar_field(&self) -> &'static str {
+        "structured_outputs"
+    }
     /// An id by which one prompt of the job can be aborted alone.
     fn prompt_id(&self, _prompt: usize) -> Option<String> {
         None
@@ -106,16 +113,15 @@ pub(crate) async fn run<D: Dialect>(
     }
     let mut identity = envelope.identity(D::ID_PREFIX, &app.model_name)?;
     let place = app.queue.enter(&identity.id, &requests)?;
-    let refusal = |error| ApiError::renamed(error, D::PARAM_NAMES);
+    let names = [D::PARAM_NAMES, &[("structured_outputs", dialect.grammar_field())]].concat();
+    let refusal = |error| ApiError::renamed(error, &names);
     let handoffs = split.begin(&requests, options.is_some())?;
 
     let response = if let Some(options) = options {
         let n = requests[0].params.n as usize;
         let prompts = requests.iter().map(|request| request.token_ids.clone()).collect();
-        let streams: Result<Vec<_>, _> = zip(requests, handoffs)
-            .map(|(request, kv)| app.engine.stream_with(request, kv))
-            .collect();
-        let streams = streams.map_err(refusal)?;
+        let streams =
+            submit(&app, requests, handoffs, Engine::stream_with).await?.map_err(refusal)?;
         place.register(streams.iter().map(Streaming::abort_handle).collect(), |i| {
             dialect.prompt_id(i)
         });
@@ -123,10 +129,8 @@ pub(crate) async fn run<D: Dialect>(
         try_join_all(streams.iter().map(Streaming::accepted)).await?;
         Chunks::new(dialect, identity, options, (prompts, n), streams, place).into_response()
     } else {
-        let pending: Result<Vec<_>, _> = zip(requests, handoffs)
-            .map(|(request, kv)| app.engine.submit_with(request, kv))
-            .collect();
-        let pending = pending.map_err(refusal)?;
+        let pending =
+            submit(&app, requests, handoffs, Engine::submit_with).await?.map_err(refusal)?;
         place.register(pending.iter().map(Pending::abort_handle).collect(), |i| {
             dialect.prompt_id(i)
         });
@@ -142,6 +146,20 @@ pub(crate) async fn run<D: Dialect>(
         spawn_blocking(move || whole(dialect, identity, outputs)).await??
     };
     Ok((ignored, response).into_response())
+}
+
+/// A grammar is compiled where it holds up no connection.
+async fn submit<T: Send + 'static>(
+    app: &Arc<App>,
+    requests: Vec<Request>,
+    handoffs: Vec<Handoff>,
+    submit: fn(&Engine, Request, Handoff) -> Result<T, EngineError>,
+) -> Result<Result<Vec<T>, EngineError>, ApiError> {
+    let is_guided = requests.iter().any(|request| request.params.guided_by().is_some());
+    let app = app.clone();
+    let all =
+        move || zip(requests, handoffs).map(|(own, kv)| submit(&app.engine, own, kv)).collect();
+    Ok(if is_guided { spawn_blocking(all).await? } else { all() })
 }
 
 fn whole<D: Dialect>(
@@ -161,7 +179,9 @@ fn whole<D: Dialect>(
                 prompt_logprobs: output.prompt_logprobs.as_deref(),
                 text: output.text(&completion)?.unwrap_or_default(),
                 finish: Some(completion.finish()),
+                prompt_details: &output.prompt_details,
                 tokens: completion.tokens,
+                details: completion.details,
                 weight_versions: completion.weight_versions,
                 routed_experts: completion.routed_experts,
                 cached_tokens: output.cached_tokens,
@@ -248,6 +268,7 @@ impl<D: Dialect> Chunks<D> {
             } else {
                 Piece {
                     tokens: delta.tokens,
+                    details: delta.details,
                     text: delta.text.unwrap_or_default(),
                     finish: delta.finish,
                     weight_versions: delta.weight_versions,

@@ -21,6 +21,8 @@ pub(crate) struct Queue {
 struct State {
     samples: usize,
     prompt_tokens: usize,
+    /// Jobs that the engine has yet to get, as while a grammar is compiled, and whether each was aborted.
+    unregistered: BTreeMap<(String, u64), bool>,
     serial: u64,
     /// By request id, which retries may repeat, and a serial number.
     jobs: BTreeMap<(String, u64), Vec<Prompt>>,
@@ -70,7 +72,9 @@ impl Queue {
         state.samples += samples;
         state.prompt_tokens += prompt_tokens;
         state.serial += 1;
-        Ok(Place { queue: self.clone(), key: (id.into(), state.serial), samples, prompt_tokens })
+        let key = (id.to_owned(), state.serial);
+        state.unregistered.insert(key.clone(), false);
+        Ok(Place { queue: self.clone(), key, samples, prompt_tokens })
     }
 
     pub fn jobs(&self) -> usize {
@@ -80,7 +84,9 @@ impl Queue {
     /// Returns how many jobs have that id.
     pub fn abort(&self, id: &str) -> usize {
         let ids = (id.to_owned(), 0)..=(id.to_owned(), u64::MAX);
-        abort(self.lock().jobs.range(ids).map(|(_, handles)| handles))
+        let mut state = self.lock();
+        let early = mark(state.unregistered.range_mut(ids.clone()).map(|(_, aborted)| aborted));
+        early + abort(state.jobs.range(ids).map(|(_, handles)| handles))
     }
 
     /// Aborts the prompts that have these ids, unless one is its job's too, and returns their count.
@@ -93,7 +99,8 @@ impl Queue {
     }
 
     pub fn abort_all(&self) -> usize {
-        abort(self.lock().jobs.values())
+        let mut state = self.lock();
+        mark(state.unregistered.values_mut()) + abort(state.jobs.values())
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -105,10 +112,20 @@ fn abort<'a>(jobs: impl Iterator<Item = &'a Vec<Prompt>>) -> usize {
     jobs.inspect(|prompts| prompts.iter().for_each(|(handle, _)| handle.abort())).count()
 }
 
+fn mark<'a>(jobs: impl Iterator<Item = &'a mut bool>) -> usize {
+    jobs.fold(0, |count, aborted| {
+        *aborted = true;
+        count + 1
+    })
+}
+
 impl Place {
     pub fn register(&self, handles: Vec<AbortHandle>, id: impl Fn(usize) -> Option<String>) {
-        let prompts = handles.into_iter().zip((0..).map(id)).collect();
-        self.queue.lock().jobs.insert(self.key.clone(), prompts);
+        let mut state = self.queue.lock();
+        if state.unregistered.remove(&self.key) == Some(true) {
+            handles.iter().for_each(AbortHandle::abort);
+        }
+        state.jobs.insert(self.key.clone(), handles.into_iter().zip((0..).map(id)).collect());
     }
 }
 
@@ -118,6 +135,7 @@ impl Drop for Place {
         state.samples -= self.samples;
         state.prompt_tokens -= self.prompt_tokens;
         state.jobs.remove(&self.key);
+        state.unregistered.remove(&self.key);
     }
 }
 

@@ -3,6 +3,7 @@
 mod chat;
 mod config;
 mod error;
+mod guide;
 mod piece;
 mod reasoning;
 mod stream;
@@ -11,6 +12,7 @@ mod tool_calls;
 
 pub use chat::ChatOptions;
 pub use error::TextError;
+pub use guide::{Guides, ToolChoice, tool_grammar};
 pub use reasoning::ReasoningStream;
 pub use stream::{TextOptions, TextStream};
 pub use tokenizer::Tokenizer;

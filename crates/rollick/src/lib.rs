@@ -69,7 +69,7 @@ pub use hub::model_dir;
 pub use load::{LoadError, load, load_with_weights};
 pub use rollick_core::{
     Adapter, Finish, FinishReason, Limits, Logprob, LogprobsMode, Request, RequestError,
-    SamplingParams, Stats, StopReason, Token, derive_seed,
+    SamplingParams, Stats, StopReason, StructuredOutputs, Token, TokenDetails, derive_seed,
 };
 pub use rollick_cpu::{Precision, Speculation};
 pub use rollick_engine::{

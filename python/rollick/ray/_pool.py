@@ -13,11 +13,12 @@ from typing import Any, Literal, NoReturn
 import ray
 
 from .. import _live_model
-from .._engine import PauseMode, label_of, score_of
+from .._engine import PauseMode, label_of
 from .._native import EngineError, random_seed
-from .._outputs import EngineInfo, RequestOutput, Score, Stats
+from .._outputs import EngineInfo, RequestOutput, Stats
 from .._params import SamplingParams, params_as_json
-from .._prompts import Prompt, TokenIds, listed
+from .._prompts import Prompt, listed
+from .._scoring import Scorer
 from .._tensors import NamedTensors, on_this_stream
 from . import _adapters, _weights
 from ._actor import Job, Source
@@ -37,7 +38,7 @@ _OWN_OPTIONS = {
 }
 
 
-class EnginePool:
+class EnginePool(Scorer):
     """`num_actors` engines that give the results of one. Calls from several threads take turns.
 
     `model`, `weights` and `settings` are as for `rollick.Engine`; a folder must be on every node.
@@ -175,15 +176,6 @@ class EnginePool:
         }
         with self._turns.sampling(adapter) as fleet:
             return Dispatch(fleet, jobs, options).run(self._turns.give_way)
-
-    def score(
-        self, token_id_lists: Iterable[TokenIds], top_k: int = 0, *, adapter: str | None = None
-    ) -> list[Score]:
-        """As `Engine.score`."""
-        outputs = self.generate(
-            token_id_lists, max_tokens=0, prompt_logprobs=top_k, adapter=adapter
-        )
-        return [score_of(output) for output in outputs]
 
     def update_weights(
         self, weights: NamedTensors | Any, *, version: str | int | None = None

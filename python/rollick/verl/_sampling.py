@@ -17,6 +17,7 @@ _ACCEPTED = {
     *("min_p", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"),
     *("max_tokens", "max_new_tokens", "min_tokens", "stop", "stop_token_ids"),
     *("logprobs", "prompt_logprobs", "seed", "n", "detokenize"),
+    *("structured_outputs", "bad_words"),
 }
 # A bias must be finite. This one leaves no mass.
 _NEVER = -1e9

@@ -8,7 +8,11 @@ impl Scheduler {
     /// Turns a launch of decode rows alone into several steps, if there are blocks for them.
     pub(super) fn extend_decode(&mut self, launch: &mut Launch) -> usize {
         let crowded = (1..launch.parts.len()).contains(&self.config.capacity.drafted_samples);
-        if crowded || !launch.parts.iter().all(|part| part.positions == 1 && part.picks == 1) {
+        let needs_host = launch.is_guided && self.config.capacity.drafted_samples == 0;
+        if crowded
+            || needs_host
+            || !launch.parts.iter().all(|part| part.positions == 1 && part.picks == 1)
+        {
             return 1;
         }
         let most = self.config.capacity.decode_steps - 1;

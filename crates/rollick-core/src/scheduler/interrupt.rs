@@ -26,7 +26,7 @@ impl Scheduler {
         self.pool.clear_cache();
         self.running.values_mut().for_each(|sequence| sequence.stale = true);
         for (id, sequence) in &mut self.waiting {
-            if sequence.output.is_empty() && std::mem::take(&mut sequence.unscored.start) > 0 {
+            if sequence.output.is_empty() && sequence.unscore() {
                 sink.unscore(id.request);
             }
         }

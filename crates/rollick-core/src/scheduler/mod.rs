@@ -19,8 +19,8 @@ use crate::pool::BlockPool;
 use crate::routes::Routes;
 use crate::sequence::Sequence;
 use crate::{
-    BlockCopy, BlockId, Capacity, Chunk, Finish, FinishReason, MAX_DRAFTS, NonFinite, Pick, Score,
-    Slot, StepOutput, StepPlan, Token, ValidRequest,
+    BlockCopy, BlockId, Capacity, Chunk, Finish, FinishReason, MAX_DRAFTS, Pick, SampleError,
+    Selected, Slot, StepOutput, StepPlan, ValidRequest,
 };
 
 /// Names a request. Its order is the order of service.
@@ -57,8 +57,8 @@ pub trait Sink {
     /// The sample has begun to run, or resumed after a preemption.
     fn admitted(&mut self, _sample: SampleId) {}
 
-    /// The next scored token of the prompt, from the second on.
-    fn prompt_token(&mut self, request: RequestId, token: Token);
+    /// The next scored token of the prompt, from the first that is scored on.
+    fn prompt_token(&mut self, request: RequestId, token: Selected);
 
     /// The prompt's scores so far are void, and will come again.
     fn unscore(&mut self, request: RequestId);
@@ -74,10 +74,10 @@ pub trait Sink {
     fn routes(&mut self, _sample: SampleId, _ids: Vec<u16>) {}
 
     /// Returns the stop string that the token completes, if any.
-    fn token(&mut self, sample: SampleId, token: Token) -> Option<String>;
+    fn token(&mut self, sample: SampleId, token: Selected) -> Option<String>;
 
     /// `cached` prompt tokens came from the prefix cache.
-    fn finish(&mut self, sample: SampleId, finish: Result<Finish, NonFinite>, cached: usize);
+    fn finish(&mut self, sample: SampleId, finish: Result<Finish, SampleError>, cached: usize);
 }
 
 /// Gauges of now, and counters since the start.
@@ -122,6 +122,8 @@ struct Launch {
     copies: Vec<BlockCopy>,
     rows: usize,
     steps: usize,
+    /// A guide needs one of its picks before the next mask can be made.
+    is_guided: bool,
 }
 
 /// One sample's share of a launch.
@@ -208,7 +210,8 @@ impl Scheduler {
     /// The next plan, or `None` if the executor is full or no row can run until an output or a
     /// [`Hold`] comes back.
     pub fn schedule(&mut self, sink: &mut impl Sink) -> Option<StepPlan> {
-        if self.in_flight.len() == self.config.capacity.max_in_flight {
+        let is_full = self.in_flight.len() == self.config.capacity.max_in_flight;
+        if is_full || self.in_flight.iter().any(|launch| launch.is_guided) {
             return None;
         }
         let mut draft = Draft::default();
@@ -335,15 +338,15 @@ impl Scheduler {
         let rows = first_row..plan.tokens.len();
 
         let scored = sequence.unscored.start.max(start)..sequence.unscored.end.min(end);
-        plan.scores.extend(scored.clone().map(|position| Score {
-            row: first_row + position - start,
-            target: sequence.request.prompt[position + 1],
-            top_logprobs: sequence.request.prompt_logprobs.unwrap_or(0),
-        }));
+        if let ValidRequest { scoring: Some(scoring), prompt, .. } = &*sequence.request {
+            let score = |position| scoring.score(prompt, position, first_row + position - start);
+            plan.scores.extend(scored.clone().map(score));
+        }
         sequence.unscored.start += scored.len();
         let picks = usize::from(end == sequence.total() && sequence.picks_left() > 0);
         if picks > 0 {
             plan.picks.push(Pick { row: rows.end - 1, slot });
+            draft.launch.is_guided |= sequence.is_guided();
         }
         sequence.unknown += picks;
         sequence.planned = end;
@@ -360,10 +363,10 @@ impl Scheduler {
     fn take_results(
         &mut self,
         part: &Part,
-        scores: Vec<Result<Token, NonFinite>>,
-        picks: Vec<Result<Token, NonFinite>>,
+        scores: Vec<Result<Selected, SampleError>>,
+        picks: Vec<Result<Selected, SampleError>>,
         sink: &mut impl Sink,
-    ) -> Result<Option<Finish>, NonFinite> {
+    ) -> Result<Option<Finish>, SampleError> {
         let sequence = self.running.get_mut(&part.sample).expect("a sample in flight runs");
         sequence.computed += part.positions;
         sequence.unknown -= part.picks;
@@ -381,7 +384,8 @@ impl Scheduler {
             self.counters.generated_tokens += 1;
             sequence
                 .report_routes(sequence.known(), &self.routes, |ids| sink.routes(part.sample, ids));
-            if let Some(finish) = sequence.accept(token.id, sink.token(part.sample, token)) {
+            let id = token.token.id;
+            if let Some(finish) = sequence.accept(id, sink.token(part.sample, token)) {
                 return Ok(Some(finish));
             }
         }
@@ -399,7 +403,7 @@ impl Scheduler {
     fn end_request(
         &mut self,
         id: RequestId,
-        finish: Result<Finish, NonFinite>,
+        finish: Result<Finish, SampleError>,
         sink: &mut impl Sink,
     ) {
         self.exports.remove(&id);
@@ -418,7 +422,7 @@ impl Scheduler {
     fn end_running(
         &mut self,
         id: SampleId,
-        finish: Result<Finish, NonFinite>,
+        finish: Result<Finish, SampleError>,
         sink: &mut impl Sink,
     ) {
         let sequence = self.running.get_mut(&id).expect("the sample runs");

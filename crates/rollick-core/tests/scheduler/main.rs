@@ -25,6 +25,10 @@ fn random_request(rng: &mut Rng, rig: &Rig) -> Request {
         max_tokens: Some(rng.u32(u32::from(prompt_logprobs.is_none())..40)),
         ignore_eos: rng.bool(),
         prompt_logprobs,
+        prompt_logprob_start: match prompt_logprobs.is_some() && rng.bool() {
+            true => rng.u32(..token_ids.len() as u32),
+            false => 0,
+        },
         routed_experts_prompt_start: if rng.bool() {
             0
         } else {
@@ -110,15 +114,15 @@ fn under_random_load_no_block_leaks_and_every_sample_ends_once_with_its_own_toke
                         assert!(aborted.contains(id) && tokens.starts_with(&got), "seed {seed}");
                         aborts += 1;
                     }
-                    Err(NonFinite) => {
+                    Err(_) => {
                         assert!(expected.iter().any(|(_, reason)| reason.is_err()), "seed {seed}");
                         failures += 1;
                     }
                     finish => {
                         assert_eq!((&got, &finish), (tokens, reason), "seed {seed}");
-                        if index == 0 && request.prompt_logprobs.is_some() {
+                        if let (0, Some(scoring)) = (index, &request.scoring) {
                             let scored = rig.results.scored.remove(id).unwrap_or_default();
-                            assert_eq!(scored, request.prompt[1..], "seed {seed}");
+                            assert_eq!(scored, request.prompt[1 + scoring.start..], "seed {seed}");
                         }
                     }
                 }

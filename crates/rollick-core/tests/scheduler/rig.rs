@@ -14,10 +14,10 @@ const STOP_STRING: u32 = 1;
 /// Picking this id under one seed in seven stands for non-finite logits.
 const POISON: u32 = 2;
 
-fn next_token(noise: Noise) -> Result<Token, NonFinite> {
+fn next_token(noise: Noise) -> Result<Selected, SampleError> {
     let id = (noise.draw() % VOCAB) as u32;
     let poisoned = id == POISON && noise.seed % 7 == 6;
-    if poisoned { Err(NonFinite) } else { Ok(Token { id, ..Token::default() }) }
+    if poisoned { Err(SampleError::NonFinite) } else { Ok(Token { id, ..Token::default() }.into()) }
 }
 
 /// The "experts" of the last of these tokens.
@@ -82,16 +82,16 @@ impl Fake {
                 let slot = self.slots.get_mut(&pick.slot).unwrap();
                 if !slot.over && step < steps[&pick.slot] {
                     let token = next_token(Noise::new(slot.init.seed, slot.tokens.clone()));
-                    slot.tokens.extend(token.as_ref().map(|token| token.id));
+                    slot.tokens.extend(token.as_ref().map(|own| own.token.id));
                     let selection = &slot.init.selection;
                     let generated = slot.tokens.len() - slot.init.prompt.len();
-                    slot.over = token.as_ref().map_or(true, |token| selection.stops_at(token.id))
+                    slot.over = token.as_ref().map_or(true, |own| selection.stops_at(own.token.id))
                         || generated == selection.max_tokens as usize;
                     tokens.push(token);
                 }
             }
         }
-        let score = |score: &Score| Ok(Token { id: score.target, ..Token::default() });
+        let score = |score: &Score| Ok(Token { id: score.target, ..Token::default() }.into());
         let scores = plan.scores.iter().map(score).collect();
         StepOutput { picks, scores, routes: routes.concat(), drafts, graphed: false }
     }
@@ -157,14 +157,14 @@ pub struct Results {
     pub scored: HashMap<RequestId, Vec<u32>>,
     pub tokens: HashMap<SampleId, Vec<u32>>,
     pub routes: HashMap<SampleId, Vec<u16>>,
-    pub finishes: HashMap<SampleId, Result<Finish, NonFinite>>,
+    pub finishes: HashMap<SampleId, Result<Finish, SampleError>>,
     pub finish_order: Vec<SampleId>,
     /// True for an import.
     pub holds: Vec<(RequestId, Hold, bool)>,
 }
 
 impl Sink for Results {
-    fn prompt_token(&mut self, request: RequestId, token: Token) {
+    fn prompt_token(&mut self, request: RequestId, Selected { token, .. }: Selected) {
         self.scored.entry(request).or_default().push(token.id);
     }
 
@@ -184,13 +184,13 @@ impl Sink for Results {
         self.routes.entry(sample).or_default().extend(ids);
     }
 
-    fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
+    fn token(&mut self, sample: SampleId, Selected { token, .. }: Selected) -> Option<String> {
         assert!(!self.finishes.contains_key(&sample), "a token after the finish");
         self.tokens.entry(sample).or_default().push(token.id);
         (token.id == STOP_STRING).then(|| "stop".into())
     }
 
-    fn finish(&mut self, sample: SampleId, finish: Result<Finish, NonFinite>, _: usize) {
+    fn finish(&mut self, sample: SampleId, finish: Result<Finish, SampleError>, _: usize) {
         assert!(self.finishes.insert(sample, finish).is_none(), "a second finish");
         self.finish_order.push(sample);
     }
@@ -322,11 +322,13 @@ pub fn all_routes(tokens: &[u32], first: usize) -> Vec<u16> {
 }
 
 /// What a sample gives when it runs alone.
-pub fn alone(request: &ValidRequest, index: u32) -> (Vec<u32>, Result<FinishReason, NonFinite>) {
+pub fn alone(request: &ValidRequest, index: u32) -> (Vec<u32>, Result<FinishReason, SampleError>) {
     let mut noise = Noise::new(request.sample_seed(index), request.prompt.iter().copied());
     let mut tokens = Vec::new();
     for _ in 0..request.selection.max_tokens {
-        let Ok(Token { id, .. }) = next_token(noise) else { return (tokens, Err(NonFinite)) };
+        let Ok(Selected { token: Token { id, .. }, .. }) = next_token(noise) else {
+            return (tokens, Err(SampleError::NonFinite));
+        };
         tokens.push(id);
         noise.advance(id);
         if id == STOP_STRING || request.selection.stops_at(id) {

@@ -1,7 +1,7 @@
 //! Probability mass in fixed point, whose sums are exact in any order.
 
 use super::Distribution;
-use crate::simd::math::exp;
+use crate::simd::math::{exp, sum_lanes};
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 
 /// The mass of the likeliest token. The largest vocabulary, 2^20, sums to at most 2^60.
@@ -39,6 +39,26 @@ impl Weights {
 
     pub fn total<S: Simd>(&self, s: S, of: &Distribution) -> u64 {
         vectorized!(s, mass_above(of.logits.as_flattened(), self.0.as_flattened(), of.floor))
+    }
+
+    /// The sum of each weight times its negated logarithm, which gives the entropy.
+    pub fn shortfall<S: Simd>(&self, s: S, of: &Distribution) -> f64 {
+        // Runs this short lose little in f32.
+        const RUN: usize = 32;
+        let mut total = 0.0;
+        vectorized!(s, {
+            let (max, scale, floor) = (s.splat(of.max), s.splat(of.scale), s.splat(of.floor));
+            for (logits, weights) in of.logits.chunks(RUN).zip(self.0.chunks(RUN)) {
+                let mut sum = s.splat(0.0);
+                for (logit, weight) in logits.iter().zip(weights) {
+                    // Finite, since a masked logit's weight of zero must cancel it.
+                    let gap = s.min(s.splat(f32::MAX), s.mul(s.sub(max, s.load(logit)), scale));
+                    sum = s.mul_add(s.zero_if_less(s.load(logit), floor, s.load(weight)), gap, sum);
+                }
+                total += f64::from(sum_lanes(s.lanes(sum)));
+            }
+        });
+        total
     }
 
     /// The token that covers `point`, which is below the total, when masses are laid end to end.

@@ -11,7 +11,7 @@ mod race;
 mod tests;
 mod threshold;
 
-use rollick_core::{Logprob, NonFinite, Selection, Token};
+use rollick_core::{Allowed, Logprob, Report, SampleError, Score, Selected, Selection, Token};
 
 pub(crate) use self::cursor::Cursor;
 use self::mass::{ONE, Weights};
@@ -61,29 +61,36 @@ impl<S: Simd> Sampler<S> {
     }
 
     /// Picks the cursor's next token and advances it. `logits` may be padded with anything.
-    pub fn pick(&mut self, logits: &mut [Lanes], cursor: &mut Cursor) -> Result<Token, NonFinite> {
-        let token = self.select(logits, cursor, cursor.noise.draw())?;
-        cursor.advance(token.id);
-        Ok(token)
+    pub fn pick(
+        &mut self,
+        logits: &mut [Lanes],
+        cursor: &mut Cursor,
+    ) -> Result<Selected, SampleError> {
+        let allowed = cursor.allowed()?;
+        let mut selected = self.select(logits, cursor, &allowed, cursor.noise.draw())?;
+        selected.details.forced = allowed.forced;
+        cursor.advance(selected.token.id);
+        Ok(selected)
     }
 
-    /// The raw logprob of `id`, by the same arithmetic as a pick's.
-    pub fn score(&mut self, logits: &mut [Lanes], id: u32, top: u32) -> Result<Token, NonFinite> {
-        let raw = self.check(logits)?;
-        self.weights.fill(self.s, &raw);
-        Ok(self.describe(&raw, self.weights.total(self.s, &raw), id, top))
+    /// By the same arithmetic as a pick's logprob.
+    pub fn score(&mut self, logits: &mut [Lanes], score: &Score) -> Result<Selected, SampleError> {
+        let of = Distribution { scale: score.scale, ..self.check(logits)? };
+        self.weights.fill(self.s, &of);
+        Ok(self.describe(&of, self.weights.total(self.s, &of), score.target, &score.report))
     }
 
     fn select(
         &mut self,
         logits: &mut [Lanes],
         cursor: &Cursor,
+        allowed: &Allowed,
         random: u64,
-    ) -> Result<Token, NonFinite> {
+    ) -> Result<Selected, SampleError> {
         let (s, selection) = (self.s, &*cursor.selection);
         let raw = self.check(logits)?;
         let mut processed = std::mem::take(&mut self.processed);
-        let edited = cursor.edit(raw.logits, &mut processed);
+        let edited = cursor.edit(raw.logits, allowed, &mut processed);
         let mut drawn = if edited {
             Distribution::whole(&processed, vectorized!(s, max(s, &processed)))
         } else {
@@ -116,16 +123,17 @@ impl<S: Simd> Sampler<S> {
             Some(scale) => (Distribution { scale, ..raw }, whole),
         };
         let total = total.unwrap_or_else(|| self.weights.total(s, &of));
-        let mut token = self.describe(&of, total, id, selection.top_logprobs);
+        let mut selected = self.describe(&of, total, id, &selection.report);
         if selection.return_mask {
-            for_each_at_least(s, drawn.logits, drawn.floor, |id| token.mask.push(id as u32));
+            let mask = &mut selected.token.mask;
+            for_each_at_least(s, drawn.logits, drawn.floor, |id| mask.push(id as u32));
         }
         self.processed = processed;
-        Ok(token)
+        Ok(selected)
     }
 
     /// Masks the padding, and refuses NaN and infinities.
-    fn check<'a>(&self, logits: &'a mut [Lanes]) -> Result<Distribution<'a>, NonFinite> {
+    fn check<'a>(&self, logits: &'a mut [Lanes]) -> Result<Distribution<'a>, SampleError> {
         let s = self.s;
         let logits = &mut logits[..self.vocab_size.div_ceil(LANES)];
         // With the padding a copy of a real logit, one pass finds both the largest and any NaN.
@@ -140,7 +148,11 @@ impl<S: Simd> Sampler<S> {
             (max(s, &[s.lanes(best)]), s.lanes(zeros))
         });
         logits.as_flattened_mut()[self.vocab_size..].fill(f32::NEG_INFINITY);
-        if zeros == [0.0; LANES] { Ok(Distribution::whole(logits, best)) } else { Err(NonFinite) }
+        if zeros == [0.0; LANES] {
+            Ok(Distribution::whole(logits, best))
+        } else {
+            Err(SampleError::NonFinite)
+        }
     }
 
     /// Top-k, then top-p of what is left, then min-p. Returns the mass that is left, and that of the
@@ -165,8 +177,9 @@ impl<S: Simd> Sampler<S> {
         (total, whole)
     }
 
-    fn describe(&mut self, of: &Distribution, total: u64, id: u32, top: u32) -> Token {
-        let s = self.s;
+    /// The weights must be those of `of`.
+    fn describe(&mut self, of: &Distribution, total: u64, id: u32, report: &Report) -> Selected {
+        let (s, top) = (self.s, report.top_logprobs);
         let log_total = libm::log(total as f64 / ONE);
         let logprob = |id| {
             let scaled = (f64::from(of.logit(id)) - f64::from(of.max)) * f64::from(of.scale);
@@ -184,6 +197,13 @@ impl<S: Simd> Sampler<S> {
             best.truncate(count);
         }
         let top = best.iter().map(|&id| Logprob { id, logprob: logprob(id) }).collect();
-        Token { id, logprob: logprob(id), rank, top, mask: Vec::new() }
+        let token = Token { id, logprob: logprob(id), rank, top, mask: Vec::new() };
+        let entropy = (report.entropy)
+            .then(|| (log_total + self.weights.shortfall(s, of) / (total as f64 / ONE)) as f32);
+        let chosen = report.token_ids.iter().map(|&id| match all.get(id as usize) {
+            Some(&logit) if logit >= of.floor => logprob(id),
+            _ => f32::NEG_INFINITY,
+        });
+        Selected::new(token, entropy, chosen.collect())
     }
 }

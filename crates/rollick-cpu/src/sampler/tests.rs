@@ -8,8 +8,10 @@ use super::*;
 use crate::Isa;
 use crate::simd::with_simd;
 
-fn select(logits: &[f32], params: &SamplingParams, random: u64) -> Result<Token, NonFinite> {
+fn select(logits: &[f32], params: &SamplingParams, random: u64) -> Result<Token, SampleError> {
     let limits = Limits { vocab_size: logits.len(), max_model_len: 8, eos_token_ids: vec![] };
+    // So that its bits are compared across instruction sets too.
+    let params = SamplingParams { return_entropy: true, ..params.clone() };
     let selection = Arc::new(params.select(&limits, 1).unwrap());
     let cursor = Cursor::new(&SlotInit {
         slot: 0,
@@ -25,12 +27,13 @@ fn select(logits: &[f32], params: &SamplingParams, random: u64) -> Result<Token,
         with_simd!(isa, |s| Sampler::new(s, logits.len(), Precision::Exact).select(
             &mut padded,
             &cursor,
+            &Allowed::default(),
             random
         ))
     });
     let portable = results.next().unwrap();
     results.for_each(|result| assert_eq!(result, portable));
-    portable
+    portable.map(|selected| selected.token)
 }
 
 #[test]
@@ -58,7 +61,7 @@ fn a_tail_of_rare_tokens_gets_its_whole_share_of_the_draws() {
 #[test]
 fn non_finite_logits_are_refused() {
     for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-        assert_eq!(select(&[0.0, 1.0, bad], &Default::default(), 0), Err(NonFinite));
+        assert_eq!(select(&[0.0, 1.0, bad], &Default::default(), 0), Err(SampleError::NonFinite));
     }
 }
 

@@ -13,7 +13,7 @@ mod pass;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rollick_core::{Guess, Lookup, MAX_DRAFTS, Selection, Slot, StepOutput, StepPlan};
+use rollick_core::{Guess, Lookup, MAX_DRAFTS, Selected, Selection, Slot, StepOutput, StepPlan};
 use rollick_model::ModelConfig;
 
 use self::costs::{Costs, Load};
@@ -163,7 +163,7 @@ impl Speculator {
             output
         };
         for (pick, tokens) in plan.picks.iter().zip(&output.picks) {
-            tokens.iter().flatten().for_each(|token| self.lookup.push(pick.slot, token.id));
+            tokens.iter().flatten().for_each(|own| self.lookup.push(pick.slot, own.token.id));
         }
         output
     }
@@ -375,7 +375,7 @@ impl Speculator {
                 for token in tokens {
                     let sample = &mut samples[index];
                     match token {
-                        Ok(token) => {
+                        Ok(Selected { token, .. }) => {
                             sample.push(token.id, Kind::of_copy(token.logprob), &self.odds)
                         }
                         Err(_) => sample.room = sample.drafts.len(),
@@ -407,7 +407,7 @@ impl Speculator {
         self.odds.age();
         let mut count = 0;
         for (sample, tokens) in samples.iter().zip(&output.picks) {
-            for (place, token) in tokens.iter().flatten().enumerate() {
+            for (place, Selected { token, .. }) in tokens.iter().flatten().enumerate() {
                 if let Some(draft) = sample.drafts.get(place) {
                     self.odds.learn(draft.kind, draft.token == token.id);
                 }

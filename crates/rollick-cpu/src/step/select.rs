@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use rollick_core::{NonFinite, StepPlan, Token};
+use rollick_core::{SampleError, Selected, StepPlan};
 use rollick_model::{LinearId, VectorId};
 
 use super::workspace::LOGIT_ROWS;
@@ -17,11 +17,11 @@ impl<S: Simd> Step<'_, S> {
     pub(super) fn select_tokens(&mut self, norm: VectorId, head: LinearId) {
         let StepPlan { picks, scores, tokens, .. } = self.plan;
         // Picks come first, then scores.
-        let results: Vec<OnceLock<Result<Token, NonFinite>>> =
+        let results: Vec<OnceLock<Result<Selected, SampleError>>> =
             vec![OnceLock::new(); picks.len() + scores.len()];
         let batches = results.len().div_ceil(LOGIT_ROWS);
         for batch in (0..batches).map(|batch| share(results.len(), batches, batch)) {
-            let score = |index: usize| scores[index - picks.len()];
+            let score = |index: usize| &scores[index - picks.len()];
             let source = |index: usize| {
                 let row = picks.get(index).map_or_else(|| score(index).row, |pick| pick.row);
                 self.space.rows.binary_search_by_key(&row, |row| row.index).expect("it was kept")
@@ -47,12 +47,10 @@ impl<S: Simd> Step<'_, S> {
                             let mut cursor = w.cursors[pick.slot].lock().expect("no task panicked");
                             sampler.pick(logits, cursor.as_mut().expect("the slot was initialized"))
                         }
-                        None => {
-                            sampler.score(logits, score(index).target, score(index).top_logprobs)
-                        }
+                        None => sampler.score(logits, score(index)),
                     });
                     let draft = picks.get(index + 1).and_then(|next| tokens[next.row]);
-                    if !result.as_ref().is_ok_and(|token| Some(token.id) == draft) {
+                    if !result.as_ref().is_ok_and(|own| Some(own.token.id) == draft) {
                         break;
                     }
                 }

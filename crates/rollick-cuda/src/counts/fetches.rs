@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use rollick_core::{
-    Executor, Finish, Hold, Limits, NonFinite, Request, RequestId, SampleId, SamplingParams,
-    Scheduler, SchedulerConfig, Sink, Token,
+    Executor, Finish, Hold, Limits, Request, RequestId, SampleError, SampleId, SamplingParams,
+    Scheduler, SchedulerConfig, Selected, Sink,
 };
 use rollick_model::testing::TinyModel;
 use rollick_model::{DType, Model};
@@ -22,14 +22,14 @@ const TOKEN_BYTES: usize = 2 * 64 * 2;
 struct Discard;
 
 impl Sink for Discard {
-    fn prompt_token(&mut self, _: RequestId, _: Token) {}
+    fn prompt_token(&mut self, _: RequestId, _: Selected) {}
     fn unscore(&mut self, _: RequestId) {}
     fn import(&mut self, _: RequestId, _: Option<Hold>) {}
     fn export(&mut self, _: RequestId, _: Hold) {}
-    fn token(&mut self, _: SampleId, _: Token) -> Option<String> {
+    fn token(&mut self, _: SampleId, _: Selected) -> Option<String> {
         None
     }
-    fn finish(&mut self, _: SampleId, finish: Result<Finish, NonFinite>, _: usize) {
+    fn finish(&mut self, _: SampleId, finish: Result<Finish, SampleError>, _: usize) {
         finish.unwrap();
     }
 }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rollick_core::{
-    Executor, ExecutorError, Finish, Hold, Limits, NonFinite, Request, RequestId, SampleId,
-    SamplingParams, Scheduler, SchedulerConfig, Sink, StepPlan, Token,
+    Executor, ExecutorError, Finish, Hold, Limits, Request, RequestId, SampleError, SampleId,
+    SamplingParams, Scheduler, SchedulerConfig, Selected, Sink, StepPlan,
 };
 use rollick_model::{Decoder, Linear, ModelConfig, Vector};
 use serde::Serialize;
@@ -179,12 +179,12 @@ fn least_seconds(gpu: &mut dyn Gpu, calls: &[Call], word: DevicePtr) -> Result<f
 struct Discard;
 
 impl Sink for Discard {
-    fn prompt_token(&mut self, _: RequestId, _: Token) {}
+    fn prompt_token(&mut self, _: RequestId, _: Selected) {}
     fn unscore(&mut self, _: RequestId) {}
     fn import(&mut self, _: RequestId, _: Option<Hold>) {}
     fn export(&mut self, _: RequestId, _: Hold) {}
-    fn token(&mut self, _: SampleId, _: Token) -> Option<String> {
+    fn token(&mut self, _: SampleId, _: Selected) -> Option<String> {
         None
     }
-    fn finish(&mut self, _: SampleId, _: Result<Finish, NonFinite>, _: usize) {}
+    fn finish(&mut self, _: SampleId, _: Result<Finish, SampleError>, _: usize) {}
 }

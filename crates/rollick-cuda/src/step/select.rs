@@ -36,6 +36,7 @@ impl Step<'_> {
                 slots: buffers.slots.states,
                 marks: buffers.slots.marks,
                 bias: buffers.slots.bias,
+                lists: buffers.plan.lists,
                 logits: buffers.logits,
                 edited: buffers.edited_logits,
                 records: buffers.records,

@@ -45,7 +45,7 @@ impl Executor for Counter {
         Ok(())
     }
     fn collect(&mut self) -> Result<StepOutput, ExecutorError> {
-        let picks = vec![vec![Ok(Token::default())]; self.picks.pop_front().unwrap()];
+        let picks = vec![vec![Ok(Token::default().into())]; self.picks.pop_front().unwrap()];
         Ok(StepOutput { picks, ..Default::default() })
     }
     fn kv_store(&self) -> Arc<dyn KvStore> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use rollick_core::{Request, Token};
+use rollick_core::Request;
 use rollick_text::{ReasoningStream, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,11 +18,13 @@ use crate::job::{self, Dialect, Job, Piece};
 use crate::wire::body::Body;
 use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Usage};
 use crate::wire::conversation::Conversation;
+use crate::wire::details::{ChoiceDetails, PromptScores, Wanted};
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::KvTransferParams;
-use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
+use crate::wire::logprobs::{Ranked, Spelling};
 use crate::wire::message::{Message, Reader, Rules, Thinking};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
+use crate::wire::structure::{Calls, Structure};
 
 pub(super) const ID_PREFIX: &str = "chatcmpl-";
 
@@ -36,6 +38,8 @@ struct ChatRequest {
     #[serde(flatten)]
     sampling: Sampling,
     #[serde(flatten)]
+    structure: Structure,
+    #[serde(flatten)]
     common: CommonFields,
 }
 
@@ -47,8 +51,8 @@ struct ChatFields {
     max_completion_tokens: Option<u64>,
     logprobs: Option<bool>,
     top_logprobs: Option<i64>,
-    /// `auto` or `none`.
-    #[schema(value_type = Option<String>)]
+    /// `auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`.
+    #[schema(value_type = Option<Value>)]
     tool_choice: Option<Value>,
     /// False returns only a choice's first call.
     parallel_tool_calls: Option<bool>,
@@ -68,8 +72,8 @@ struct ChatResponse {
     usage: Option<Usage>,
     /// In a stream, on the first chunk.
     prompt_token_ids: Option<Vec<u32>>,
-    #[schema(value_type = Option<Vec<Value>>)]
-    prompt_logprobs: Option<PromptLogprobs>,
+    #[serde(flatten)]
+    prompt_scores: PromptScores,
     kv_transfer_params: Option<KvTransferParams>,
 }
 
@@ -83,6 +87,8 @@ struct ChatChoice {
     delta: Option<Message>,
     logprobs: Option<ChatLogprobs>,
     token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    details: ChoiceDetails,
     #[serde(flatten)]
     ending: Ending,
 }
@@ -145,29 +151,20 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
     };
 
     let tokenizer = app.tokenizer("messages")?;
-    let tools = conversation.tools.as_deref().filter(|tools| !tools.is_empty());
-    let tools = match tool_choice.as_ref().map_or(Some("auto"), Value::as_str) {
-        Some("auto") => tools,
-        Some("none") => None,
-        _ => {
-            return Err(ApiError::bad_request(
-                "tool_choice",
-                "must be auto or none: a call cannot be forced",
-            ));
-        }
-    };
-    if tools.into_iter().flatten().any(|tool| tool["function"]["strict"] == true) {
-        // Some SDKs set it on every tool, so a refusal would shut them out.
-        fields.ignore("tools.function.strict".into());
-    }
+    let offered = conversation.tools.as_deref().unwrap_or_default();
+    let (tools, is_required) = callable(offered, tool_choice.as_ref())?;
     let unreadable = || {
         let problem = "is not supported with this model's chat template, only with the formats of Hermes, Qwen, Llama 3 and Mistral";
         ApiError::bad_request("tools", problem)
     };
-    let tools = tools.map(|tools| {
-        tokenizer.tool_format().ok_or_else(unreadable).map(|format| (format, tools.into()))
-    });
-    let tools = tools.transpose()?;
+    let format =
+        (!tools.is_empty()).then(|| tokenizer.tool_format().ok_or_else(unreadable)).transpose()?;
+    // As with OpenAI, a named tool is called once.
+    let is_named = tool_choice.is_some_and(|choice| choice.is_object());
+    let parallel = parallel_tool_calls != Some(false) && !is_named;
+    let calls = format.map(|format| (&**tokenizer, Calls { format, tools, is_required, parallel }));
+    let grammar_field = Structure::take(fields)?.apply(app, &mut params, calls, fields)?;
+    let tools = format.map(|format| (format, tools.into()));
     let thinking = match (app.config.reasoning_parser, include_reasoning) {
         (None, _) => Thinking::InContent,
         (Some(_), Some(false)) => Thinking::Dropped,
@@ -185,10 +182,13 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
         thinking,
         begun: begun(tokenizer, &token_ids, messages.last().filter(|_| continues))?,
         tools,
-        max_calls: if parallel_tool_calls == Some(false) { 1 } else { usize::MAX },
+        max_calls: if parallel { usize::MAX } else { 1 },
         streams: envelope.streams(),
     };
     let dialect = Chat {
+        wanted: Wanted::new(&mut params, "top_logprobs", fields),
+        grammar_field,
+        top_logprobs: params.logprobs.unwrap_or(0) as usize,
         spelling: Spelling {
             tokenizer: Some(tokenizer.clone()),
             as_ids: return_tokens_as_token_ids == Some(true),
@@ -198,9 +198,32 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
         rules,
         readers: HashMap::new(),
         prompt_token_ids: envelope.returns_token_ids().then(|| token_ids.clone()),
-        prompt_logprobs: None,
+        prompt_scores: PromptScores::default(),
     };
     Ok(Job { requests: vec![Request::new(token_ids, params)], envelope, dialect })
+}
+
+/// The tools that the reply may call, and whether it must.
+fn callable<'a>(
+    tools: &'a [Value],
+    choice: Option<&Value>,
+) -> Result<(&'a [Value], bool), ApiError> {
+    let refusal = |problem| Err(ApiError::bad_request("tool_choice", problem));
+    let Some(choice) = choice else { return Ok((tools, false)) };
+    let name = &choice["function"]["name"];
+    match choice.as_str() {
+        Some("auto") => Ok((tools, false)),
+        Some("none") => Ok((&[], false)),
+        Some("required") if tools.is_empty() => refusal("requires a call, and there are no tools"),
+        Some("required") => Ok((tools, true)),
+        None if name.is_string() => {
+            match tools.iter().find(|tool| tool.get("function").unwrap_or(tool)["name"] == *name) {
+                Some(tool) => Ok((slice::from_ref(tool), true)),
+                None => refusal("names a function that is not among the tools"),
+            }
+        }
+        _ => refusal("must be auto, none, required, or an object that names a function"),
+    }
 }
 
 /// What the prompt has of the reply: a message that is to go on, or the tag that opens a thought.
@@ -225,6 +248,9 @@ fn begun(
 
 struct Chat {
     spelling: Spelling,
+    wanted: Wanted,
+    grammar_field: &'static str,
+    top_logprobs: usize,
     logprobs: bool,
     returns_token_ids: bool,
     rules: Rules,
@@ -232,11 +258,11 @@ struct Chat {
     readers: HashMap<usize, Reader>,
     // Held until the first reply.
     prompt_token_ids: Option<Vec<u32>>,
-    prompt_logprobs: Option<PromptLogprobs>,
+    prompt_scores: PromptScores,
 }
 
 impl Chat {
-    fn position(&self, token: &Token) -> Result<ChatPosition, ApiError> {
+    fn position(&self, mut entries: Vec<Ranked>) -> Result<ChatPosition, ApiError> {
         let entry = |Ranked { id, logprob, .. }| {
             Ok(ChatEntry {
                 token: self.spelling.name(id)?,
@@ -245,14 +271,12 @@ impl Chat {
                 bytes: self.spelling.bytes(id)?,
             })
         };
-        let mut entries: Vec<_> = ranked(token).collect();
         let sampled = entry(entries[0])?;
-        entries.sort_by_key(|entry| entry.rank);
-        let top_logprobs = entries
-            .into_iter()
-            .take(token.top.len())
-            .map(entry)
-            .collect::<Result<_, ApiError>>()?;
+        if !self.wanted.lists_chosen_ids() {
+            entries.sort_by_key(|entry| entry.rank);
+            entries.truncate(self.top_logprobs);
+        }
+        let top_logprobs = entries.into_iter().map(entry).collect::<Result<_, ApiError>>()?;
         Ok(ChatPosition { sampled, top_logprobs })
     }
 }
@@ -265,12 +289,23 @@ impl Dialect for Chat {
     // OpenAI's client counts the logprobs of a later choice's first chunk twice.
     const OPENS_CHOICES: bool = true;
 
+    fn grammar_field(&self) -> &'static str {
+        self.grammar_field
+    }
+
     fn choice(&mut self, piece: Piece) -> Result<ChatChoice, ApiError> {
+        if piece.index == 0 {
+            self.prompt_scores = self.wanted.of_prompt(&piece, &self.spelling)?;
+        }
+        let streams = self.rules.streams;
+        let has_logprobs = self.logprobs && !(streams && piece.prompt.is_some());
+        let content = has_logprobs
+            .then(|| self.wanted.entries(&piece).map(|entries| self.position(entries)).collect());
+        let details = self.wanted.of_choice(&piece);
         let Piece {
             index,
             seed,
             prompt,
-            prompt_logprobs,
             tokens,
             weight_versions,
             routed_experts,
@@ -278,9 +313,6 @@ impl Dialect for Chat {
             finish,
             ..
         } = piece;
-        if index == 0 {
-            self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;
-        }
         let reader = self.readers.entry(index).or_insert_with(|| Reader::new(&self.rules));
         let mut message = reader.read(&self.rules, text, finish.is_some());
         message.role = prompt.map(|_| "assistant");
@@ -288,11 +320,7 @@ impl Dialect for Chat {
         if reader.call_count > 0 && ending.finish_reason == Some("stop") {
             ending.finish_reason = Some("tool_calls");
         }
-        let streams = self.rules.streams;
         let (message, delta) = if streams { (None, Some(message)) } else { (Some(message), None) };
-        let has_logprobs = self.logprobs && !(streams && prompt.is_some());
-        let content =
-            has_logprobs.then(|| tokens.iter().map(|token| self.position(token)).collect());
         Ok(ChatChoice {
             index,
             message,
@@ -301,6 +329,7 @@ impl Dialect for Chat {
             token_ids: self
                 .returns_token_ids
                 .then(|| tokens.iter().map(|token| token.id).collect()),
+            details,
             ending,
         })
     }
@@ -313,8 +342,8 @@ impl Dialect for Chat {
     ) -> ChatResponse {
         let Identity { id, model, created, kv_transfer_params } = identity;
         let object = if self.rules.streams { "chat.completion.chunk" } else { "chat.completion" };
-        let (prompt_token_ids, prompt_logprobs) =
-            (self.prompt_token_ids.take(), self.prompt_logprobs.take());
+        let (prompt_token_ids, prompt_scores) =
+            (self.prompt_token_ids.take(), std::mem::take(&mut self.prompt_scores));
         ChatResponse {
             id,
             object,
@@ -323,7 +352,7 @@ impl Dialect for Chat {
             choices,
             usage,
             prompt_token_ids,
-            prompt_logprobs,
+            prompt_scores,
             kv_transfer_params,
         }
     }

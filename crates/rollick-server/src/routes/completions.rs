@@ -1,12 +1,12 @@
 //! OpenAI's completions, with vLLM's extensions.
 
 use std::collections::{HashMap, HashSet};
-use std::iter::once;
+use std::iter::{repeat_n, zip};
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use rollick_core::{Request, Token};
+use rollick_core::Request;
 use rollick_text::{TextOptions, TextStream};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -16,11 +16,13 @@ use crate::error::ApiError;
 use crate::job::{self, Dialect, Job, Piece};
 use crate::wire::body::Body;
 use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Usage};
+use crate::wire::details::{ChoiceDetails, PromptScores, Wanted};
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::KvTransferParams;
-use crate::wire::logprobs::{InOrder, PromptLogprobs, Spelling, ranked};
+use crate::wire::logprobs::{InOrder, Ranked, Spelling, ranked};
 use crate::wire::prompts::{self, Prompts};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
+use crate::wire::structure::Structure;
 
 pub(super) const ID_PREFIX: &str = "cmpl-";
 
@@ -31,6 +33,8 @@ struct CompletionRequest {
     own: CompletionFields,
     #[serde(flatten)]
     sampling: Sampling,
+    #[serde(flatten)]
+    structure: Structure,
     #[serde(flatten)]
     common: CommonFields,
 }
@@ -74,8 +78,10 @@ struct CompletionChoice {
     logprobs: Option<CompletionLogprobs>,
     token_ids: Option<Vec<u32>>,
     prompt_token_ids: Option<Vec<u32>>,
-    #[schema(value_type = Option<Vec<Value>>)]
-    prompt_logprobs: Option<PromptLogprobs>,
+    #[serde(flatten)]
+    prompt_scores: PromptScores,
+    #[serde(flatten)]
+    details: ChoiceDetails,
     #[serde(flatten)]
     ending: Ending,
 }
@@ -115,6 +121,8 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
     let mut params = Sampling::take_openai(app, fields)?;
     (params.max_tokens, params.logprobs) =
         (token_limit(max_tokens), top_count(app, "logprobs", logprobs)?);
+    let grammar_field = Structure::take(fields)?.apply(app, &mut params, None, fields)?;
+    let wanted = Wanted::new(&mut params, "logprobs", fields);
     let (echo, returns_prompt_logprobs) = (echo == Some(true), params.prompt_logprobs.is_some());
     if echo && (params.logprobs.is_some() || max_tokens == Some(0)) {
         if envelope.streams() {
@@ -152,6 +160,8 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
             tokenizer: app.engine.tokenizer().cloned(),
             as_ids: return_tokens_as_token_ids == Some(true),
         },
+        wanted,
+        grammar_field,
         n: params.n as usize,
         logprobs: params.logprobs.is_some(),
         returns_prompt_logprobs,
@@ -167,6 +177,8 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
 
 struct Completions {
     spelling: Spelling,
+    wanted: Wanted,
+    grammar_field: &'static str,
     n: usize,
     logprobs: bool,
     returns_prompt_logprobs: bool,
@@ -208,24 +220,24 @@ impl Offsets {
 }
 
 impl Completions {
-    /// Lists a token. The first of a prompt has no logprob.
+    /// Lists a token. One that was not scored has no entries.
     fn list(
         &self,
         logprobs: &mut CompletionLogprobs,
         offset: usize,
         id: u32,
-        token: Option<&Token>,
+        entries: Option<Vec<Ranked>>,
     ) -> Result<(), ApiError> {
         logprobs.text_offset.push(offset);
         logprobs.tokens.push(self.spelling.name(id)?);
         // Of tokens with the same text, the map keeps the real one, or else the likeliest.
         let (mut top, mut names) = (Vec::new(), HashSet::new());
-        for entry in token.into_iter().flat_map(ranked) {
+        for entry in entries.iter().flatten() {
             let name = self.spelling.name(entry.id)?;
             top.extend(names.insert(name.clone()).then_some((name, entry.logprob)));
         }
         logprobs.token_logprobs.push(top.first().map(|&(_, logprob)| logprob));
-        logprobs.top_logprobs.push(token.map(|_| InOrder(top)));
+        logprobs.top_logprobs.push(entries.map(|_| InOrder(top)));
         Ok(())
     }
 }
@@ -236,7 +248,17 @@ impl Dialect for Completions {
     const ID_PREFIX: &str = ID_PREFIX;
     const PARAM_NAMES: &[(&str, &str)] = &[("token_ids", "prompt")];
 
+    fn grammar_field(&self) -> &'static str {
+        self.grammar_field
+    }
+
     fn choice(&mut self, piece: Piece) -> Result<CompletionChoice, ApiError> {
+        let entries: Vec<_> = self.wanted.entries(&piece).take_while(|_| self.logprobs).collect();
+        let details = self.wanted.of_choice(&piece);
+        let prompt_scores = match self.returns_prompt_logprobs {
+            true => self.wanted.of_prompt(&piece, &self.spelling)?,
+            false => PromptScores::default(),
+        };
         let Piece {
             index,
             seed,
@@ -264,14 +286,16 @@ impl Dialect for Completions {
                 )
             });
             let mut in_echo = Offsets::new(&self.spelling, &[], false, 0);
-            let scores = once(None).chain(prompt_logprobs.unwrap_or_default().iter().map(Some));
+            let scores =
+                prompt_logprobs.unwrap_or_default().iter().map(|own| Some(ranked(own).collect()));
+            let scores = repeat_n(None, self.wanted.unscored).chain(scores);
             let mut as_sent = self.echo_offsets.get(index / self.n).into_iter().flatten();
-            for (&id, token) in echoed.unwrap_or_default().iter().zip(scores) {
+            for (&id, entries) in echoed.unwrap_or_default().iter().zip(scores) {
                 let offset = as_sent.next().map_or_else(|| in_echo.advance(id), |&at| Ok(at))?;
-                self.list(logprobs, offset, id, token)?;
+                self.list(logprobs, offset, id, entries)?;
             }
-            for token in &tokens {
-                self.list(logprobs, offsets.advance(token.id)?, token.id, Some(token))?;
+            for (token, entries) in zip(&tokens, entries) {
+                self.list(logprobs, offsets.advance(token.id)?, token.id, Some(entries))?;
             }
             self.offsets.extend(finish.is_none().then_some((index, offsets)));
         }
@@ -283,9 +307,8 @@ impl Dialect for Completions {
                 .returns_token_ids
                 .then(|| tokens.iter().map(|token| token.id).collect()),
             prompt_token_ids: prompt.filter(|_| self.returns_token_ids).map(Vec::from),
-            prompt_logprobs: self
-                .spelling
-                .prompt_logprobs(prompt_logprobs.filter(|_| self.returns_prompt_logprobs))?,
+            prompt_scores,
+            details,
             ending: Ending::new(finish, seed, weight_versions, routed_experts),
         })
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use rollick_core::{Request, SamplingParams, Token};
+use rollick_core::{Request, SamplingParams};
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
 
@@ -13,10 +13,12 @@ use crate::error::ApiError;
 use crate::job::{self, Dialect, Job, Piece};
 use crate::wire::body::Body;
 use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Usage};
+use crate::wire::details::{ChoiceDetails, PromptScores, Wanted};
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::{KvField, KvTransferParams};
-use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
+use crate::wire::logprobs::{Ranked, Spelling};
 use crate::wire::sampling::{Sampling, top_count};
+use crate::wire::structure::Structure;
 
 pub(super) const ID_PREFIX: &str = "generate-tokens-";
 
@@ -27,6 +29,8 @@ struct GenerateRequest {
     prompt: TokenPrompt,
     #[serde(default)]
     sampling_params: TokenSampling,
+    #[serde(flatten)]
+    structure: Structure,
     #[serde(flatten)]
     common: CommonFields,
 }
@@ -61,8 +65,8 @@ struct GenerateResponse {
     output_mode: &'static str,
     choices: Vec<GenerateChoice>,
     usage: Option<Usage>,
-    #[schema(value_type = Option<Vec<Value>>)]
-    prompt_logprobs: Option<PromptLogprobs>,
+    #[serde(flatten)]
+    prompt_scores: PromptScores,
     /// In a stream, on the first chunk.
     prompt_token_ids: Option<Vec<u32>>,
     kv_transfer_params: Option<KvTransferParams>,
@@ -74,6 +78,8 @@ struct GenerateChoice {
     token_ids: Vec<u32>,
     logprobs: Option<TokenLogprobs>,
     sampling_mask: Option<Vec<Vec<u32>>>,
+    #[serde(flatten)]
+    details: ChoiceDetails,
     #[serde(flatten)]
     ending: Ending,
 }
@@ -98,7 +104,8 @@ struct TokenEntry {
     #[schema(value_type = String, example = "token_id:7")]
     token: u32,
     logprob: f32,
-    rank: u32,
+    /// Null for an id of `logprob_token_ids`.
+    rank: Option<u32>,
 }
 
 fn spell<S: Serializer>(id: &u32, serializer: S) -> Result<S::Ok, S::Error> {
@@ -122,11 +129,12 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Tokens>, ApiError> {
     let sampling_params = fields.nested("sampling_params", |fields| {
         // The job has already read it.
         fields.nested("extra_args", |fields| fields.take::<KvField>())?;
-        Ok(TokenSampling { sampling: fields.take()?, options: fields.take()? })
+        Ok(TokenSampling { sampling: Sampling::take(fields)?, options: fields.take()? })
     })?;
     let TokenOptions { logprobs, return_sampling_mask, detokenize } = sampling_params.options;
-    let params = sampling_params.sampling.into_params(app, fields)?;
-    let params = SamplingParams {
+    let mut params = sampling_params.sampling.into_params(app, fields)?;
+    let grammar_field = Structure::take(fields)?.apply(app, &mut params, None, fields)?;
+    let mut params = SamplingParams {
         logprobs: top_count(app, "logprobs", logprobs)?,
         return_sampling_mask: return_sampling_mask
             .unwrap_or(app.config.return_sampling_mask && params.has_mask()),
@@ -134,22 +142,26 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Tokens>, ApiError> {
     };
     let tokenizer = app.engine.tokenizer().cloned().filter(|_| detokenize != Some(false));
     let dialect = Tokens {
+        wanted: Wanted::new(&mut params, "logprobs", fields),
+        grammar_field,
         spelling: Spelling { tokenizer, as_ids: false },
         logprobs: params.logprobs.is_some(),
         mask: params.return_sampling_mask,
         prompt_token_ids: envelope.returns_token_ids().then(|| prompt.token_ids.clone()),
-        prompt_logprobs: None,
+        prompt_scores: PromptScores::default(),
     };
     Ok(Job { requests: vec![Request::new(prompt.token_ids, params)], envelope, dialect })
 }
 
 struct Tokens {
     spelling: Spelling,
+    wanted: Wanted,
+    grammar_field: &'static str,
     logprobs: bool,
     mask: bool,
     // Held until the first reply.
     prompt_token_ids: Option<Vec<u32>>,
-    prompt_logprobs: Option<PromptLogprobs>,
+    prompt_scores: PromptScores,
 }
 
 impl Dialect for Tokens {
@@ -158,36 +170,32 @@ impl Dialect for Tokens {
     const ID_PREFIX: &str = ID_PREFIX;
     const KV_PATH: &[&str] = &["sampling_params", "extra_args"];
 
+    fn grammar_field(&self) -> &'static str {
+        self.grammar_field
+    }
+
     fn choice(&mut self, piece: Piece) -> Result<GenerateChoice, ApiError> {
-        let Piece {
-            index,
-            seed,
-            prompt_logprobs,
-            tokens,
-            weight_versions,
-            routed_experts,
-            finish,
-            ..
-        } = piece;
-        if index == 0 {
-            self.prompt_logprobs = self.spelling.prompt_logprobs(prompt_logprobs)?;
+        if piece.index == 0 {
+            self.prompt_scores = self.wanted.of_prompt(&piece, &self.spelling)?;
         }
-        let position = |token: &Token| {
+        let position = |entries: Vec<Ranked>| {
             let entry = |Ranked { id, logprob, rank }| TokenEntry {
                 token_id: id,
                 token: id,
                 logprob,
                 rank,
             };
-            let top_logprobs: Vec<_> = ranked(token).map(entry).collect();
+            let top_logprobs: Vec<_> = entries.into_iter().map(entry).collect();
             TokenPosition { sampled: top_logprobs[0], top_logprobs }
         };
+        let content = self.logprobs.then(|| self.wanted.entries(&piece).map(position).collect());
+        let details = self.wanted.of_choice(&piece);
+        let Piece { index, seed, tokens, weight_versions, routed_experts, finish, .. } = piece;
         Ok(GenerateChoice {
             index,
             token_ids: tokens.iter().map(|token| token.id).collect(),
-            logprobs: self
-                .logprobs
-                .then(|| TokenLogprobs { content: tokens.iter().map(position).collect() }),
+            logprobs: content.map(|content| TokenLogprobs { content }),
+            details,
             sampling_mask: self.mask.then(|| tokens.into_iter().map(|token| token.mask).collect()),
             ending: Ending::new(finish, seed, weight_versions, routed_experts),
         })
@@ -207,7 +215,7 @@ impl Dialect for Tokens {
             output_mode: "tokens",
             choices,
             usage,
-            prompt_logprobs: self.prompt_logprobs.take(),
+            prompt_scores: std::mem::take(&mut self.prompt_scores),
             prompt_token_ids: self.prompt_token_ids.take(),
             kv_transfer_params,
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rollick_core::{LogprobsMode, SamplingParams};
+use rollick_core::{LogprobsMode, SamplingParams, StructuredOutputs};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -12,14 +12,7 @@ use crate::wire::common::Strings;
 use crate::wire::fields::Fields;
 use crate::wire::sampling::token_limit;
 
-const UNSUPPORTED: &[(&str, &str)] = &[
-    ("beam_width", "1"),
-    ("ebnf", ""),
-    ("json_schema", ""),
-    ("regex", ""),
-    ("stop_regex", ""),
-    ("watermark", ""),
-];
+const UNSUPPORTED: &[(&str, &str)] = &[("beam_width", "1"), ("stop_regex", ""), ("watermark", "")];
 /// SGLang takes the likeliest token below this temperature.
 const COLDEST: f64 = 1e-6;
 
@@ -47,6 +40,10 @@ pub(super) struct SglangSampling {
     ignore_eos: Option<bool>,
     #[schema(value_type = Option<BTreeMap<String, f32>>)]
     logit_bias: Option<BTreeMap<u32, f32>>,
+    json_schema: Option<String>,
+    regex: Option<String>,
+    /// In GBNF.
+    ebnf: Option<String>,
     skip_special_tokens: Option<bool>,
     /// Keeps what stopped the sample in its text.
     no_stop_trim: Option<bool>,
@@ -81,7 +78,19 @@ impl Sampling {
         fields.refuse(UNSUPPORTED)?;
         let given: SglangSampling = fields.take()?;
         let default = SamplingParams::default();
+        let [json, regex, grammar] = [given.json_schema, given.regex, given.ebnf]
+            .map(|text| text.filter(|text| !text.is_empty()));
+        let after_thinking = app.config.reasoning_parser.is_some();
+        let structured_outputs =
+            (json.is_some() || regex.is_some() || grammar.is_some()).then(|| StructuredOutputs {
+                json,
+                regex,
+                grammar,
+                after_thinking,
+                ..Default::default()
+            });
         let mut params = SamplingParams {
+            structured_outputs,
             n: given.n.unwrap_or(default.n),
             seed: given.sampling_seed.map(seed).transpose()?,
             max_tokens: token_limit(given.max_new_tokens),

@@ -12,7 +12,7 @@ use crate::app::App;
 use crate::error::ApiError;
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::{KvField, KvTransferParams};
-use crate::wire::routed_experts;
+use crate::wire::npy;
 
 pub(crate) const MAX_REQUEST_ID_BYTES: usize = 1024;
 
@@ -228,7 +228,7 @@ impl Ending {
             weight_versions: finish.is_some().then(|| spans.into_iter().map(range).collect()),
             stop_reason: finish.and_then(|finish| finish.stop_reason),
             seed,
-            routed_experts: experts.as_ref().map(routed_experts::encode),
+            routed_experts: experts.as_ref().map(npy::of_experts),
         }
     }
 }

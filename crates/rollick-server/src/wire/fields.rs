@@ -13,7 +13,16 @@ use crate::error::ApiError;
 /// A parsed JSON value takes dozens of bytes, so fields that are trees are limited by their commas
 /// and brackets. No context holds that many.
 const MAX_TREE_MARKS: usize = 1 << 20;
-const TREES: [&str; 5] = ["messages", "tools", "chat_template_kwargs", "tool_choice", "stop"];
+const TREES: &[&str] = &[
+    "bad_words",
+    "chat_template_kwargs",
+    "messages",
+    "response_format",
+    "stop",
+    "structured_outputs",
+    "tool_choice",
+    "tools",
+];
 
 /// What vLLM or OpenAI would act on and Rollick cannot, or not in this place, each with a value that asks for nothing.
 /// Null, false and empty ask for nothing too.
@@ -50,6 +59,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("reasoning_parser_kwargs", ""),
     ("repetition_detection", ""),
     ("response_format", "{\"type\": \"text\"}"),
+    ("return_entropy", ""),
     ("return_prompt_text", ""),
     ("structural_tag", ""),
     ("structured_outputs", ""),
@@ -131,6 +141,26 @@ impl<'a> Fields<'a> {
             let param = error.path().iter().next().map(ToString::to_string).or_else(missing);
             ApiError::new(StatusCode::BAD_REQUEST, param.as_deref(), &message)
         })
+    }
+
+    /// Takes the fields with these names, as a `T` that knows no others. A null is left out.
+    pub fn take_named<'n, T: DeserializeOwned>(
+        &mut self,
+        names: impl IntoIterator<Item = &'n str>,
+    ) -> Result<T, ApiError> {
+        let named = names.into_iter().filter_map(|name| self.left.remove_entry(name));
+        let left = named.filter(|(_, value)| value.get() != "null").collect();
+        Self { left, ignored: Vec::new() }.take()
+    }
+
+    /// Drops the fields of [`UNSUPPORTED`] that ask for nothing, so that a route which does serve one
+    /// takes the same values for "off".
+    pub fn drop_unused(&mut self) {
+        for (name, neutral) in UNSUPPORTED {
+            if self.left.get(*name).is_some_and(|value| asks_for_nothing(value, neutral)) {
+                self.left.remove(*name);
+            }
+        }
     }
 
     /// Takes the object called `name`, which may be absent, and has `read` take its fields.

@@ -16,12 +16,19 @@ const LOWEST: f32 = -9999.0;
 pub(crate) struct Ranked {
     pub id: u32,
     pub logprob: f32,
-    pub rank: u32,
+    /// A chosen id has none.
+    pub rank: Option<u32>,
+}
+
+impl Ranked {
+    pub fn new(id: u32, logprob: f32, rank: Option<u32>) -> Self {
+        Self { id, logprob: logprob.max(LOWEST), rank }
+    }
 }
 
 /// The token itself, then the other likeliest ones by rank.
 pub(crate) fn ranked(token: &Token) -> impl Iterator<Item = Ranked> {
-    let entry = |id, logprob: f32, rank| Ranked { id, logprob: logprob.max(LOWEST), rank };
+    let entry = |id, logprob, rank| Ranked::new(id, logprob, Some(rank));
     let top = token.top.iter().zip(1..).map(move |(top, rank)| entry(top.id, top.logprob, rank));
     let own = top.clone().find(|top| top.id == token.id);
     once(own.unwrap_or(entry(token.id, token.logprob, token.rank)))
@@ -50,18 +57,19 @@ impl Spelling {
         Ok(text.unwrap_or_else(|| format!("token_id:{id}")))
     }
 
-    /// Null for the first token. The real token leads each map: some clients take the first entry.
+    /// Null for the `unscored` tokens. The real token leads each map: some clients take the first entry.
     pub fn prompt_logprobs(
         &self,
-        scored: Option<&[Token]>,
-    ) -> Result<Option<PromptLogprobs>, ApiError> {
+        unscored: usize,
+        scored: &[Token],
+    ) -> Result<PromptLogprobs, ApiError> {
         let entry = |Ranked { id, logprob, rank }| {
             Ok((id, PromptEntry { logprob, rank, decoded_token: self.text(id)? }))
         };
         let position = |token| {
             ranked(token).map(entry).collect::<Result<_, _>>().map(|pairs| Some(InOrder(pairs)))
         };
-        scored.map(|scored| once(Ok(None)).chain(scored.iter().map(position)).collect()).transpose()
+        (0..unscored).map(|_| Ok(None)).chain(scored.iter().map(position)).collect()
     }
 }
 
@@ -70,7 +78,7 @@ pub(crate) type PromptLogprobs = Vec<Option<InOrder<u32, PromptEntry>>>;
 #[derive(Serialize)]
 pub(crate) struct PromptEntry {
     logprob: f32,
-    rank: u32,
+    rank: Option<u32>,
     decoded_token: Option<String>,
 }
 

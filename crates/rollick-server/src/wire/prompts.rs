@@ -97,7 +97,9 @@ pub(crate) fn check_reply_size(
         MAX_REPEATED_TOKENS,
         "repeated prompt tokens",
     )?;
-    let entries = params.prompt_logprobs.map_or(0, |top| tokens.saturating_mul(top as usize + 1));
+    let chosen = params.prompt_logprob_token_ids.iter().flatten().map(Vec::len).max().unwrap_or(0);
+    let entries =
+        params.prompt_logprobs.map_or(0, |top| tokens.saturating_mul(top as usize + chosen + 1));
     check("prompt_logprobs", entries, MAX_PROMPT_LOGPROBS, "logprobs over all choices")?;
     if let Some(routing) = app.engine.info().routing {
         let start = params.routed_experts_prompt_start as usize;
@@ -109,7 +111,7 @@ pub(crate) fn check_reply_size(
     let longest = params.max_tokens.map_or(context, |most| context.min(most as usize));
     let top = (prompts.len() * n)
         .saturating_mul(longest)
-        .saturating_mul(params.logprobs.unwrap_or(0) as usize);
+        .saturating_mul(params.logprobs.unwrap_or(0) as usize + params.logprob_token_ids.len());
     check(
         "logprobs",
         if prompts.len() > 1 { top } else { 0 },

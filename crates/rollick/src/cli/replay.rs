@@ -138,7 +138,9 @@ enum Kind {
 fn compare(stored: &Rollout, outcome: Outcome) -> Result<Option<(Kind, String)>> {
     let output = match outcome {
         Ok(output) => output,
-        Err(error @ (EngineError::Request(_) | EngineError::NonFinite)) => {
+        Err(
+            error @ (EngineError::Request(_) | EngineError::NonFinite | EngineError::DeadEnd(_)),
+        ) => {
             return Ok(Some((Kind::Refusal, format!("it cannot be sampled again: {error}"))));
         }
         Err(error) => return Err(error.into()),
@@ -162,7 +164,10 @@ fn first_difference(origin: &Origin, old: &Sample, new: &Sample) -> Option<(Kind
         };
     }
     let in_prompt = (0..new.prompt_logprobs.as_ref().map_or(0, Vec::len)).find_map(|at| {
-        let what = differs!(prompt_logprobs?[at]).or_else(|| differs!(prompt_top_logprobs?[at]))?;
+        let what = differs!(prompt_logprobs?[at])
+            .or_else(|| differs!(prompt_top_logprobs?[at]))
+            .or_else(|| differs!(prompt_entropy?[at]))
+            .or_else(|| differs!(prompt_token_id_logprobs?[at]))?;
         Some(format!("prompt token {at}: {what}"))
     });
     let (old_len, new_len) = (old.token_ids.len(), new.token_ids.len());
@@ -172,7 +177,10 @@ fn first_difference(origin: &Origin, old: &Sample, new: &Sample) -> Option<(Kind
             let what = differs!(token_ids[at])
                 .or_else(|| differs!(logprobs[at]))
                 .or_else(|| differs!(top_logprobs?[at]))
-                .or_else(|| differs!(sampling_mask?[at]))?;
+                .or_else(|| differs!(sampling_mask?[at]))
+                .or_else(|| differs!(entropy?[at]))
+                .or_else(|| differs!(token_id_logprobs?[at]))
+                .or_else(|| differs!(forced?[at]))?;
             Some(format!("token {at}: {what}"))
         })
     };
@@ -197,6 +205,11 @@ fn first_difference(origin: &Origin, old: &Sample, new: &Sample) -> Option<(Kind
         .or_else(|| differs!(sampling_mask))
         .or_else(|| differs!(prompt_logprobs))
         .or_else(|| differs!(prompt_top_logprobs))
+        .or_else(|| differs!(entropy))
+        .or_else(|| differs!(token_id_logprobs))
+        .or_else(|| differs!(forced))
+        .or_else(|| differs!(prompt_entropy))
+        .or_else(|| differs!(prompt_token_id_logprobs))
         .or_else(|| differs!(routed_experts));
     surplus.map(|what| (Kind::Value, what)).or_else(|| Some((Kind::Text, differs!(text)?)))
 }
@@ -260,6 +273,8 @@ fn likely_cause(kind: Kind, Rollout { origin, sample }: &Rollout, engine: &Engin
             "other EOS ids (the line has {:?} and this model has {eos:?})",
             origin.eos_token_ids
         )
+    } else if let Some(param) = origin.params.guided_by() {
+        format!("another tokenizer, which {param} depends on, or an edited line")
     } else if kind != Kind::Value && !origin.params.stop.is_empty() {
         "another tokenizer, which the stop strings depend on, or an edited line".into()
     } else {

@@ -6,8 +6,10 @@
 
 mod adapters;
 mod control;
+mod details;
 mod device_weights;
 mod graphs;
+mod guides;
 mod handoff;
 mod lifecycle;
 mod long;

@@ -16,31 +16,15 @@ const SHAPE: &str = r#"each line must be one JSON object, such as {"prompt": "Wh
 
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 
-/// Keys that read as settings, though only flags are.
+/// Keys that read as settings, though only flags are. So do the names of the sampling parameters.
 const SETTINGS: &[&str] = &[
-    "allowed_token_ids",
     "chat_template_kwargs",
-    "frequency_penalty",
-    "ignore_eos",
-    "logit_bias",
     "max_completion_tokens",
     "max_new_tokens",
-    "max_tokens",
-    "min_p",
-    "min_tokens",
-    "n",
-    "presence_penalty",
-    "repetition_penalty",
-    "routed_experts_prompt_start",
+    "response_format",
     "sampling_params",
-    "seed",
-    "stop",
-    "stop_token_ids",
     "system",
     "system_prompt",
-    "temperature",
-    "top_k",
-    "top_p",
 ];
 
 pub enum Content {
@@ -151,7 +135,8 @@ fn doubts(content: &Content, fields: &Fields) -> Vec<String> {
             );
         }
     }
-    doubts.extend(SETTINGS.iter().filter(|key| fields.has(key)).map(|key| {
+    let settings = crate::SamplingParams::NAMES.iter().chain(SETTINGS);
+    doubts.extend(settings.filter(|key| fields.has(key)).map(|key| {
         format!("`{key}` is only kept as metadata, and changes neither prompt nor sampling")
     }));
     doubts

@@ -1,146 +1,162 @@
-//! The sampling flags.
+//! The sampling flags, which follow from the list of parameters.
 
-use std::collections::BTreeMap;
+use std::ops::Deref;
 
-use crate::{Engine, EngineConfig, Limits, Request, RequestError, SamplingParams};
 use anyhow::{Result, anyhow, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use rollick_core::{Effect, Field, Parameter};
 
-use crate::cli::rollout::{LogprobsMode, Params};
+use crate::cli::rollout::Params;
+use crate::{
+    Engine, EngineConfig, Limits, LogprobsMode, Request, RequestError, SamplingParams,
+    StructuredOutputs,
+};
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sampling")]
 pub struct SamplingFlags {
-    /// Samples of each prompt
-    #[arg(short, long, default_value_t = SamplingParams::default().n)]
-    n: u32,
-    /// The same seed gives the same samples (default: one is drawn and printed)
-    #[arg(long)]
-    pub seed: Option<u64>,
-    /// The most tokens in a sample (default: the rest of the context)
-    #[arg(long, value_name = "N")]
-    pub max_tokens: Option<u32>,
-    /// Nothing stops a sample before it has this many tokens
-    #[arg(long, value_name = "N", default_value_t = SamplingParams::default().min_tokens)]
-    min_tokens: u32,
-    /// Divides the logits; 0 is argmax
-    #[arg(long, value_name = "T", default_value_t = SamplingParams::default().temperature)]
-    temperature: f32,
-    /// Keep the K likeliest tokens; 0 or -1 is off
-    #[arg(long, value_name = "K", default_value_t = SamplingParams::default().top_k)]
-    #[arg(value_parser = parse_top_k)]
-    top_k: u32,
-    /// Keep the likeliest tokens whose mass reaches P
-    #[arg(long, value_name = "P", default_value_t = SamplingParams::default().top_p)]
-    top_p: f32,
-    /// Keep the tokens that are at least P times as likely as the best
-    #[arg(long, value_name = "P", default_value_t = SamplingParams::default().min_p)]
-    min_p: f32,
-    /// Above 1, discourages the tokens of the prompt and the output
-    #[arg(long, value_name = "X", default_value_t = SamplingParams::default().repetition_penalty)]
-    repetition_penalty: f32,
-    /// Subtracted from the logit of each token in the output
-    #[arg(long, value_name = "X", default_value_t = SamplingParams::default().presence_penalty)]
-    presence_penalty: f32,
-    /// Subtracted from a token's logit once for each time that it is in the output
-    #[arg(long, value_name = "X", default_value_t = SamplingParams::default().frequency_penalty)]
-    frequency_penalty: f32,
-    /// A string that ends a sample; repeat the flag for more
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-    /// Ids that end a sample, beside the model's EOS ids
-    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
-    stop_token_ids: Vec<u32>,
-    /// The model's EOS ids do not end a sample
-    #[arg(long)]
-    ignore_eos: bool,
-    /// Added to the logits of these ids
-    #[arg(long, value_name = "ID=BIAS,...", value_delimiter = ',', value_parser = parse_bias)]
-    logit_bias: Vec<(u32, f32)>,
-    /// Sample only these ids
-    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
-    allowed_token_ids: Option<Vec<u32>>,
-
-    /// List the K likeliest tokens beside each sampled one, whose own logprob is always written
-    #[arg(long, value_name = "K", help_heading = IN_A_FILE)]
-    logprobs: Option<u32>,
-    /// Score the prompt, and list the K likeliest tokens at each position; K may be 0
-    #[arg(long, value_name = "K", help_heading = IN_A_FILE)]
-    prompt_logprobs: Option<u32>,
-    /// Logprobs of the model's own distribution (the default), or of the one that was drawn from
-    #[arg(long, value_name = "MODE", help_heading = IN_A_FILE)]
-    logprobs_mode: Option<LogprobsMode>,
-    /// Write the ids that each token was drawn among
-    #[arg(long, help_heading = IN_A_FILE)]
-    return_sampling_mask: bool,
-    /// With --enable-return-routed-experts, leave out those of each prompt's first N tokens
-    #[arg(long, value_name = "N", help_heading = IN_A_FILE)]
-    routed_experts_prompt_start: Option<u32>,
+    params: SamplingParams,
+    /// The first that was given, of those that change only what a rollout file holds.
+    file_only: Option<&'static str>,
 }
 
-const IN_A_FILE: &str = "More in the rollout file";
+impl Deref for SamplingFlags {
+    type Target = SamplingParams;
+
+    fn deref(&self) -> &SamplingParams {
+        &self.params
+    }
+}
+
+/// `None` for the parameters that a flag cannot spell.
+fn arg(Parameter { name, help, effect, value }: &Parameter) -> Option<Arg> {
+    let heading = if *effect == Effect::Text { "Sampling" } else { "More in the rollout file" };
+    let help = help.trim_end_matches('.');
+    let arg = Arg::new(name).long(&*name.replace('_', "-").leak()).help(help).help_heading(heading);
+    let with_default = |default: &dyn ToString| {
+        let arg = arg.clone().short(Some('n').filter(|_| *name == "n"));
+        arg.help(format!("{help} [default: {}]", default.to_string()))
+    };
+    let list = |value_name| arg.clone().value_name(value_name).action(ArgAction::Append);
+    Some(match value {
+        Field::Switch(true) | Field::IdRows(_) => return None,
+        Field::Switch(false) => arg.action(ArgAction::SetTrue),
+        Field::Count(k) if *name == "top_k" => {
+            with_default(k).value_name("K").value_parser(parse_top_k)
+        }
+        Field::Count(count) => with_default(count).value_name("N").value_parser(value_parser!(u32)),
+        Field::Number(number) => {
+            with_default(number).value_name("X").value_parser(value_parser!(f32))
+        }
+        Field::OptionalCount(_) => arg.value_name("N").value_parser(value_parser!(u32)),
+        Field::Seed(_) => arg.value_name("SEED").value_parser(value_parser!(u64)),
+        Field::Strings(_) => {
+            list("TEXT").allow_hyphen_values(true).help(format!("{help}. Repeat the flag for more"))
+        }
+        Field::Ids(_) | Field::OptionalIds(_) => {
+            list("ID,...").value_delimiter(',').value_parser(value_parser!(u32))
+        }
+        Field::Biases(_) => list("ID=BIAS,...").value_delimiter(',').value_parser(parse_bias),
+        Field::Mode(_) => {
+            let modes = PossibleValuesParser::new([
+                PossibleValue::new("raw").alias("raw_logprobs"),
+                PossibleValue::new("processed").alias("processed_logprobs"),
+                PossibleValue::new("scaled"),
+            ]);
+            let modes = modes.try_map(|name| serde_json::from_value::<LogprobsMode>(name.into()));
+            with_default(&"raw").value_name("MODE").value_parser(modes)
+        }
+        Field::Structure(_) => {
+            let parse = |json: &str| serde_json::from_str::<StructuredOutputs>(json);
+            arg.value_name("JSON").value_parser(parse)
+        }
+    })
+}
+
+impl clap::Args for SamplingFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(SamplingParams::default().parameters().iter().filter_map(arg))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for SamplingFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut flags = Self { params: SamplingParams::default(), file_only: None };
+        flags.update_from_arg_matches(matches).map(|()| flags)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        fn all<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> Vec<T> {
+            matches.get_many(name).into_iter().flatten().cloned().collect()
+        }
+        let is_given = |name: &str| {
+            matches.try_contains_id(name).unwrap_or(false)
+                && matches.value_source(name) == Some(clap::parser::ValueSource::CommandLine)
+        };
+        let given = self.params.parameters().into_iter().filter(|own| is_given(own.name));
+        for Parameter { name, effect, value, .. } in given {
+            self.file_only = self.file_only.or((effect == Effect::Numbers).then_some(name));
+            match value {
+                Field::Switch(value) => *value = true,
+                Field::Count(value) => *value = all(matches, name)[0],
+                Field::Number(value) => *value = all(matches, name)[0],
+                Field::Mode(value) => *value = all(matches, name)[0],
+                Field::OptionalCount(value) => *value = all(matches, name).pop(),
+                Field::Seed(value) => *value = all(matches, name).pop(),
+                Field::Structure(value) => *value = all(matches, name).pop(),
+                Field::Strings(value) => *value = all(matches, name),
+                Field::Ids(value) => *value = all(matches, name),
+                Field::OptionalIds(value) => *value = Some(all(matches, name)),
+                Field::Biases(biases) => {
+                    for (id, bias) in all(matches, name) {
+                        if biases.insert(id, bias).is_some() {
+                            let problem = format!("{} has id {id} twice", flag(name));
+                            return Err(clap::Error::raw(ErrorKind::ValueValidation, problem));
+                        }
+                    }
+                }
+                Field::IdRows(_) => unreachable!("it has no flag"),
+            }
+        }
+        Ok(())
+    }
+}
 
 impl SamplingFlags {
     /// Checked as far as is possible without a model, which may take minutes to come.
     pub fn params(&self, engine: &EngineConfig) -> Result<Params> {
         ensure!(
-            engine.enable_return_routed_experts || self.routed_experts_prompt_start.is_none(),
+            engine.enable_return_routed_experts || self.routed_experts_prompt_start == 0,
             "--routed-experts-prompt-start needs --enable-return-routed-experts"
         );
-        let mut logit_bias = BTreeMap::new();
-        for &(id, bias) in &self.logit_bias {
-            ensure!(logit_bias.insert(id, bias).is_none(), "--logit-bias has id {id} twice");
-        }
-        let params = Params {
-            n: self.n,
-            max_tokens: self.max_tokens,
-            min_tokens: self.min_tokens,
-            temperature: self.temperature,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            repetition_penalty: self.repetition_penalty,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-            stop: self.stop.clone(),
-            stop_token_ids: self.stop_token_ids.clone(),
-            ignore_eos: self.ignore_eos,
-            logit_bias,
-            allowed_token_ids: self.allowed_token_ids.clone(),
-            logprobs: self.logprobs,
-            prompt_logprobs: self.prompt_logprobs,
-            logprobs_mode: self.logprobs_mode.unwrap_or(LogprobsMode::Raw),
-            return_sampling_mask: self.return_sampling_mask,
-            enable_return_routed_experts: engine.enable_return_routed_experts,
-            routed_experts_prompt_start: self.routed_experts_prompt_start.unwrap_or(0),
-            adapter: None,
-        };
         let any_model =
             Limits { vocab_size: usize::MAX, max_model_len: usize::MAX, eos_token_ids: Vec::new() };
-        params.with_seed(0).select(&any_model, 1).map_err(as_flag)?;
+        self.select(&any_model, 1).map_err(as_flag)?;
         if let Some(stop) = self.stop.iter().find(|stop| stop.contains(r"\n")) {
             tracing::warn!(r"--stop '{stop}' has a backslash and an n; a newline is $'\n' in bash");
         }
-        Ok(params)
+        Ok(Params::new(self.params.clone(), engine.enable_return_routed_experts))
     }
 
     /// A flag that was given and changes only what a rollout file holds.
-    pub fn file_only_flag(&self, engine: &EngineConfig) -> Option<&'static str> {
-        let flags = [
-            ("--logprobs", self.logprobs.is_some()),
-            ("--prompt-logprobs", self.prompt_logprobs.is_some()),
-            ("--logprobs-mode", self.logprobs_mode.is_some()),
-            ("--return-sampling-mask", self.return_sampling_mask),
-            ("--enable-return-routed-experts", engine.enable_return_routed_experts),
-            ("--routed-experts-prompt-start", self.routed_experts_prompt_start.is_some()),
-        ];
-        flags.into_iter().find_map(|(flag, given)| given.then_some(flag))
+    pub fn file_only_flag(&self, engine: &EngineConfig) -> Option<String> {
+        let experts = engine.enable_return_routed_experts.then_some("enable_return_routed_experts");
+        self.file_only.or(experts).map(flag)
     }
 }
 
 /// Checks the flags against the model once, so that no row is blamed for them.
 pub fn check(params: &Params, engine: &Engine) -> Result<()> {
-    // That offset depends on each row's length.
-    let params = SamplingParams { routed_experts_prompt_start: 0, ..params.with_seed(0) };
+    // These offsets depend on each row's length.
+    let params = SamplingParams {
+        routed_experts_prompt_start: 0,
+        prompt_logprob_start: 0,
+        ..params.with_seed(0)
+    };
     match engine.check(Request::new(vec![0], params)) {
         Err(error) if error.param != "token_ids" => Err(as_flag(error)),
         _ => Ok(()),

@@ -11,7 +11,7 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
-pub use self::params::{LogprobsMode, Params};
+pub use self::params::Params;
 pub use self::sample::Sample;
 use crate::cli::lines::json_problem;
 use crate::{Device, EngineConfig, Precision};

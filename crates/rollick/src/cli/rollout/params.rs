@@ -1,87 +1,119 @@
 //! The sampling parameters of a line. Those of the first release are always written, so no default
-//! can drift. Later ones are written only when used, so other runs keep their bytes.
+//! can drift. Later ones are written only when used, so they are not in other runs' lines.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
+
+use rollick_core::Field;
+use serde::de::value::MapDeserializer;
+use serde::de::{DeserializeOwned, Error};
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::RawValue;
 
 use crate::SamplingParams;
-use serde::{Deserialize, Serialize};
+use crate::cli::lines::json_problem;
 
-/// Each field is named as its flag is.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// Always written. The first few may be null.
+#[rustfmt::skip]
+const RELEASED: [&str; 19] = [
+    "max_tokens", "allowed_token_ids", "logprobs", "prompt_logprobs", "logit_bias",
+    "n", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty",
+    "presence_penalty", "frequency_penalty", "stop", "stop_token_ids", "ignore_eos",
+    "logprobs_mode", "return_sampling_mask",
+];
+const NULLABLE: usize = 5;
+const EXPERTS: &str = "enable_return_routed_experts";
+
+/// Each key is named as its flag is.
+#[derive(Clone)]
 pub struct Params {
-    pub n: u32,
-    pub max_tokens: Option<u32>,
-    pub min_tokens: u32,
-    pub temperature: f32,
-    pub top_k: u32,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub repetition_penalty: f32,
-    pub presence_penalty: f32,
-    pub frequency_penalty: f32,
-    pub stop: Vec<String>,
-    pub stop_token_ids: Vec<u32>,
-    pub ignore_eos: bool,
-    pub logit_bias: BTreeMap<u32, f32>,
-    pub allowed_token_ids: Option<Vec<u32>>,
-    pub logprobs: Option<u32>,
-    pub prompt_logprobs: Option<u32>,
-    pub logprobs_mode: LogprobsMode,
-    pub return_sampling_mask: bool,
-    #[serde(default, skip_serializing_if = "is_unused")]
+    /// With no seed: each line has its own.
+    sampling: SamplingParams,
     pub enable_return_routed_experts: bool,
-    #[serde(default, skip_serializing_if = "is_unused")]
-    pub routed_experts_prompt_start: u32,
     /// Its digest.
-    #[serde(default, skip_serializing_if = "is_unused")]
     pub adapter: Option<String>,
-}
-
-fn is_unused<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum LogprobsMode {
-    #[value(alias = "raw_logprobs")]
-    Raw,
-    #[value(alias = "processed_logprobs")]
-    Processed,
-    Scaled,
+    /// The first release wrote no biases as `{}`, which Parquet cannot hold. Its runs go on that way.
+    pub has_empty_bias_object: bool,
 }
 
 impl Params {
-    pub fn with_seed(&self, seed: u64) -> SamplingParams {
-        SamplingParams {
-            n: self.n,
-            seed: Some(seed),
-            max_tokens: self.max_tokens,
-            min_tokens: self.min_tokens,
-            temperature: self.temperature,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            repetition_penalty: self.repetition_penalty,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-            stop: self.stop.clone(),
-            stop_token_ids: self.stop_token_ids.clone(),
-            ignore_eos: self.ignore_eos,
-            logit_bias: self.logit_bias.clone(),
-            allowed_token_ids: self.allowed_token_ids.clone(),
-            logprobs: self.logprobs,
-            prompt_logprobs: self.prompt_logprobs,
-            logprobs_mode: match self.logprobs_mode {
-                LogprobsMode::Raw => crate::LogprobsMode::Raw,
-                LogprobsMode::Processed => crate::LogprobsMode::Processed,
-                LogprobsMode::Scaled => crate::LogprobsMode::Scaled,
-            },
-            return_sampling_mask: self.return_sampling_mask,
-            skip_special_tokens: true,
-            include_stop_str_in_output: false,
-            routed_experts_prompt_start: self.routed_experts_prompt_start,
-        }
+    pub fn new(sampling: SamplingParams, enable_return_routed_experts: bool) -> Self {
+        let sampling = SamplingParams { seed: None, ..sampling };
+        Self { sampling, enable_return_routed_experts, adapter: None, has_empty_bias_object: false }
     }
+
+    pub fn with_seed(&self, seed: u64) -> SamplingParams {
+        SamplingParams { seed: Some(seed), ..self.sampling.clone() }
+    }
+}
+
+impl Deref for Params {
+    type Target = SamplingParams;
+
+    fn deref(&self) -> &SamplingParams {
+        &self.sampling
+    }
+}
+
+impl PartialEq for Params {
+    fn eq(&self, other: &Self) -> bool {
+        self.sampling == other.sampling
+            && self.enable_return_routed_experts == other.enable_return_routed_experts
+            && self.adapter == other.adapter
+    }
+}
+
+impl Serialize for Params {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (mut own, mut defaults) = (self.sampling.clone(), SamplingParams::default());
+        let mut map = serializer.serialize_map(None)?;
+        for (own, default) in own.parameters().into_iter().zip(defaults.parameters()) {
+            match own.value {
+                Field::Biases(biases) if biases.is_empty() && !self.has_empty_bias_object => {
+                    map.serialize_entry(own.name, &())?;
+                }
+                value if value != default.value || RELEASED.contains(&own.name) => {
+                    map.serialize_entry(own.name, &value)?;
+                }
+                _ => {}
+            }
+        }
+        if self.enable_return_routed_experts {
+            map.serialize_entry(EXPERTS, &true)?;
+        }
+        self.adapter.iter().try_for_each(|digest| map.serialize_entry("adapter", digest))?;
+        map.end()
+    }
+}
+
+impl<'de> Deserialize<'de> for Params {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut keys = BTreeMap::<String, Box<RawValue>>::deserialize(deserializer)?;
+        // A table gives each line a null for the keys that only other lines have.
+        keys.retain(|_, value| value.get() != "null");
+        if let Some(name) = RELEASED[NULLABLE..].iter().find(|&&name| !keys.contains_key(name)) {
+            return Err(Error::missing_field(name));
+        }
+        if keys.contains_key("seed") {
+            return Err(Error::custom("`seed` belongs beside `params`"));
+        }
+        let (experts, adapter) = (take(&mut keys, EXPERTS)?, take(&mut keys, "adapter")?);
+        let entries = MapDeserializer::new(keys.iter().map(|(key, value)| (&**key, &**value)));
+        let sampling: SamplingParams =
+            serde_path_to_error::deserialize(entries).map_err(|error| {
+                Error::custom(format!("`{}`: {}", error.path(), json_problem("", error.inner())))
+            })?;
+        let has_empty_bias_object =
+            keys.contains_key("logit_bias") && sampling.logit_bias.is_empty();
+        Ok(Self { adapter, has_empty_bias_object, ..Self::new(sampling, experts == Some(true)) })
+    }
+}
+
+fn take<T: DeserializeOwned, E: Error>(
+    keys: &mut BTreeMap<String, Box<RawValue>>,
+    name: &str,
+) -> Result<Option<T>, E> {
+    let value = keys.remove(name).map(|value| serde_json::from_str(value.get())).transpose();
+    value.map_err(|error| E::custom(format!("`{name}`: {}", json_problem("", &error))))
 }

@@ -119,7 +119,7 @@ def chat(request, start, tmp_path_factory):
     ):
 
         def choices(bias=(), **fields):
-            ask = {"tools": TOOLS, "n": 16, "seed": 0, "max_tokens": 600} | fields
+            ask = {"tools": TOOLS, "n": 16, "seed": 0, "max_tokens": 600, "temperature": 3} | fields
             ask["logit_bias"] = BRIEF | {EOS: 3} | dict(bias)
             return client.chat.completions.create(model="tiny", messages=HELLO, **ask).choices
 
@@ -179,7 +179,7 @@ def test_a_keyword_that_no_grammar_can_express_is_refused_only_in_a_strict_tool(
 
 
 def test_with_a_reasoning_parser_the_grammar_starts_after_the_thinking(start, tmp_path):
-    save_chat(tmp_path, HERMES + "<think>\n")
+    save_chat(tmp_path, HERMES + "{{ '<think>\n' }}")
     body = request(CHAT, seed=0, structured_outputs={"choice": ["yes"]})
     with start("--reasoning-parser", "qwen3", model=tmp_path) as server:
         (choice,) = server.ok(CHAT, body | {"thinking_token_budget": 6})["choices"]

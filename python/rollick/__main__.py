@@ -12,7 +12,6 @@ def main() -> int:
     # Undo what the interpreter did to signals: its handler would wait for Rust to return.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     args = ["rollick", *sys.argv[1:]]
     if args[1:2] != ["serve"]:
         return run_command(args, None)

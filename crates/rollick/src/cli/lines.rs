@@ -1,11 +1,14 @@
 //! The non-blank lines of a JSON Lines file, in whatever form an editor or a shell saved it.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::fmt;
+use std::io::{self, BufRead, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use anyhow::{Context, Result, bail};
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::cli::source::{self, Source, Text};
 
 pub struct Line {
     /// From 1, as an editor counts.
@@ -17,8 +20,7 @@ pub struct Line {
 pub struct Lines {
     /// For messages.
     pub name: String,
-    reader: Box<dyn BufRead>,
-    utf16: bool,
+    text: Text,
     max_bytes: usize,
     number: u64,
     /// The last line was too long. Its rest is skipped only if the caller goes on.
@@ -28,29 +30,24 @@ pub struct Lines {
 impl Lines {
     /// `-` is stdin.
     pub fn open(path: &Path, max_bytes: usize) -> Result<Self> {
-        let stdin = path == "-";
-        let name = if stdin { "stdin".into() } else { path.display().to_string() };
-        let open = || -> io::Result<_> {
-            let source: Box<dyn Read> =
-                if stdin { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-            let mut source = BufReader::new(source);
-            let utf16 = matches!(source.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
-            Ok((source, utf16))
-        };
-        let (source, utf16) = open().with_context(|| format!("cannot read {name}"))?;
-        // UTF-8 passes through, so that invalid bytes are seen and not replaced.
-        let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(source);
-        let reader = Box::new(BufReader::new(decoded));
-        Ok(Self { name, reader, utf16, max_bytes, number: 0, mid_line: false })
+        let name = source::name(path);
+        match Source::open(path)? {
+            Source::Text(text) => Ok(Self::new(name, text, max_bytes)),
+            Source::Parquet => bail!("{name} is Parquet; give the rollout file, in JSON Lines"),
+        }
+    }
+
+    pub fn new(name: String, text: Text, max_bytes: usize) -> Self {
+        Self { name, text, max_bytes, number: 0, mid_line: false }
     }
 
     fn read(&mut self) -> io::Result<Option<Line>> {
         if self.mid_line {
-            self.reader.skip_until(b'\n')?;
+            self.text.reader.skip_until(b'\n')?;
             self.mid_line = false;
         }
         loop {
-            let text = match read_line(&mut self.reader, self.max_bytes)? {
+            let text = match read_line(&mut self.text.reader, self.max_bytes)? {
                 RawLine::End => return Ok(None),
                 RawLine::Bytes(bytes) => self.decode(&bytes),
                 RawLine::TooLong => {
@@ -69,15 +66,7 @@ impl Lines {
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<String, String> {
-        const FIX: &str = "save the file as plain JSON Lines in UTF-8";
-        let text = str::from_utf8(bytes)
-            .map_err(|error| format!("byte {} is not UTF-8; {FIX}", error.valid_up_to() + 1))?;
-        if self.utf16 && text.contains(char::REPLACEMENT_CHARACTER) {
-            return Err(format!("it has invalid UTF-16, or U+FFFD, which stands for it; {FIX}"));
-        }
-        if text.contains('\0') {
-            return Err(format!("it has NUL bytes, as UTF-16 without a BOM does; {FIX}"));
-        }
+        let text = self.text.encoding.check(bytes)?;
         // Concatenated files have a BOM at the start of each part.
         Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
     }
@@ -107,6 +96,30 @@ pub fn read_line(reader: &mut impl BufRead, max_bytes: usize) -> io::Result<RawL
         len if len > max_bytes && !bytes.ends_with(b"\n") => RawLine::TooLong,
         _ => RawLine::Bytes(bytes),
     })
+}
+
+/// An object's entries, in order. A map would hide a repeated key.
+pub struct Entries<V>(pub Vec<(String, V)>);
+
+impl<'de, V: Deserialize<'de>> Deserialize<'de> for Entries<V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Entries(Vec::new()))
+    }
+}
+
+impl<'de, V: Deserialize<'de>> Visitor<'de> for Entries<V> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(entry) = map.next_entry()? {
+            self.0.push(entry);
+        }
+        Ok(self)
+    }
 }
 
 /// What is wrong with one line of `json`, without serde's "line 1", which is not the file's.

@@ -4,17 +4,21 @@ mod adapters;
 mod bench;
 mod completions;
 mod console;
+mod export;
 mod generate;
 mod lines;
 mod replay;
 mod rollout;
 mod serve;
+mod source;
 mod window;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::Path;
 use std::sync::mpsc::Sender;
 
+use anyhow::{Result, ensure};
 use clap::Parser;
 pub use rollick_server::collective;
 use tracing::Level;
@@ -37,6 +41,8 @@ enum Command {
     Generate(Box<generate::Args>),
     /// Sample a rollout file again and compare the bits
     Replay(replay::Args),
+    /// Write a rollout file as Parquet
+    Export(export::Args),
     /// Measure throughput, as a share of this machine's limit
     Bench(bench::Args),
     /// Compile the CUDA kernels, and time each
@@ -60,9 +66,11 @@ pub fn run_with(
 ) -> u8 {
     let command = Command::parse_from(args);
     log_to_stderr();
+    survive_the_file_size_limit();
     let outcome = match command {
         Command::Generate(args) => generate::run(*args),
         Command::Replay(args) => replay::run(args),
+        Command::Export(args) => export::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Kernels(args) => bench::kernels::run(args),
         Command::Serve(args) => serve::run(*args, jobs),
@@ -74,6 +82,23 @@ pub fn run_with(
         // As for clap's errors. Status 1 is a replay that differs.
         2
     })
+}
+
+/// The folder in which `path` is to be created.
+fn folder_of(path: &Path) -> Result<&Path> {
+    let folder = path.parent().filter(|&folder| folder != "").unwrap_or(Path::new("."));
+    let (name, missing) = (path.display(), folder.display());
+    ensure!(folder.is_dir(), "cannot create {name}: there is no folder {missing}");
+    Ok(folder)
+}
+
+/// A write past `ulimit -f` then fails with its cause. By default it kills the process.
+fn survive_the_file_size_limit() {
+    #[cfg(unix)]
+    // SAFETY: ignoring a signal installs no handler, so no code of ours runs in one.
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+    }
 }
 
 fn log_to_stderr() {

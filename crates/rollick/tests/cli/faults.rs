@@ -33,7 +33,7 @@ fn a_run_that_fills_the_disk_says_so_and_resumes_to_the_same_bytes() {
     let whole = workspace.generate(flags);
     // A limit on the size of files fails a write in mid-line, as a full disk does.
     workspace
-        .shell(&format!("trap '' XFSZ; ulimit -f 8; rollick {GENERATE} {flags}"))
+        .shell(&format!("ulimit -f 8; rollick {GENERATE} {flags}"))
         .fails("cannot write out.jsonl (--resume goes on from its last whole line)");
     assert!(workspace.path("out.jsonl").metadata().unwrap().len() >= 4096);
     assert_eq!(workspace.generate(&format!("{flags} --resume")), whole);

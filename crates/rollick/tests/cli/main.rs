@@ -3,6 +3,7 @@
 mod bench;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod cuda;
+mod datasets;
 mod faults;
 mod flags;
 mod help;

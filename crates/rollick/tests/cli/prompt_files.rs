@@ -58,13 +58,14 @@ fn a_file_of_another_kind_gets_one_line_that_says_what_to_do() {
     lone_surrogate[27] = 0xd8;
     for (bytes, words) in [
         (&b""[..], "in.jsonl has no rows"),
-        (b"[\n{\"prompt\": \"a\"},\n{\"prompt\": \"b\"}\n]", "jq -c '.[]'"),
-        (b"[{\"prompt\": \"a\"}]", "is a JSON array"),
-        (b"{\n  \"prompt\": \"a\"\n}", "objects that span lines"),
-        (b"prompt,answer\nhi,4\n", "convert CSV"),
+        (b"PK\x03\x04", "is a workbook or a zip archive"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        (br#"{"prompt": {"0": "a", "1": "b"}}"#, r#"save with orient="records""#),
+        (b"{\"prompt\": \"a\"}\r{\"prompt\": \"b\"}\r", "not with CR"),
+        (b"prompt,answer\nhi,4\n", "end its name in .csv"),
         (
             b"{\"question\": \"a\", \"id\": 1}",
-            "rename the key that holds the prompt (it has `question`, `id`)",
+            "name the prompt's column with --prompt-key (it has `question`, `id`)",
         ),
         (b"\xef\xbb\xbf{\"prompt\": \"caf\xe9\"}", "is not UTF-8"),
         (&utf16("{\"prompt\": \"a\"}\n", u16::to_le_bytes), "UTF-16 without a BOM"),

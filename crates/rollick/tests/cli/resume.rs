@@ -79,6 +79,48 @@ fn zeros_left_by_a_power_cut_are_dropped() {
 }
 
 #[test]
+fn a_hole_left_by_a_power_cut_is_sampled_again() {
+    let (workspace, whole) = unbroken();
+    for start in [end_of(&whole, 2), end_of(&whole, 2) + 50] {
+        let mut holed = whole.clone().into_bytes();
+        holed[start..start + 1024].fill(0);
+        workspace.write("out.jsonl", holed);
+        assert!(resume(&workspace, FLAGS).succeeds().stderr.contains("line 3: zeros"));
+        assert_eq!(workspace.read("out.jsonl"), whole);
+    }
+    assert_refused(&workspace, "\0\0another program's\n", FLAGS, "line 1: it is not a rollout");
+}
+
+#[test]
+fn an_output_named_as_another_format_is_refused_unless_it_is_being_resumed() {
+    let (workspace, whole) = unbroken();
+    let run = |name| {
+        workspace.run(&format!("generate model --input in.jsonl --resume {FLAGS} --output {name}"))
+    };
+    for name in ["out.parquet", "out.CSV", "out.jsonl.gz"] {
+        run(name).fails("for Parquet run `rollick export`");
+        assert!(!workspace.path(name).exists());
+    }
+    workspace.write("out.parquet", &whole[..end_of(&whole, 4)]);
+    run("out.parquet").succeeds();
+    assert_eq!(workspace.read("out.parquet"), whole);
+}
+
+#[test]
+fn an_old_file_of_format_version_1_resumes_and_replays() {
+    // From this workspace, with `-n 2 --max-tokens 4 --seed 7 --skip-bad-rows`. Never regenerate it.
+    let old = include_str!("version1.jsonl");
+    let workspace = Workspace::new();
+    workspace.write("in.jsonl", include_str!("version1_prompts.jsonl"));
+    for cut in [end_of(old, 1) + 600, end_of(old, 3), old.len()] {
+        workspace.write("out.jsonl", &old.as_bytes()[..cut]);
+        resume(&workspace, "-n 2 --max-tokens 4 --skip-bad-rows").succeeds();
+        assert_eq!(workspace.read("out.jsonl"), old, "cut at {cut}");
+    }
+    workspace.run("replay model out.jsonl").succeeds();
+}
+
+#[test]
 fn with_no_file_it_starts_the_run() {
     let (workspace, whole) = unbroken();
     assert_eq!(workspace.generate(&format!("{FLAGS} --seed 12345 --resume")), whole);

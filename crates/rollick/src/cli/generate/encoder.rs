@@ -15,6 +15,9 @@ pub struct TemplateFlags {
     /// Take a text prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
+    /// A system message to put before each prompt
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
+    system: Option<String>,
     /// More variables for the template, such as '{"enable_thinking": false}'
     #[arg(long, value_name = "JSON", value_parser = parse_kwargs)]
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -43,12 +46,12 @@ impl<'a> Encoder<'a> {
     /// The outer error is one that every such prompt would meet.
     pub fn encode(&mut self, content: Content, tools: Option<Vec<Value>>) -> Result<Encoded> {
         match content {
-            Content::Messages(messages) => self.encode_chat(&messages, tools),
+            Content::Messages(messages) => self.encode_chat(messages, tools),
             Content::Text(text) if !self.flags.raw && text.trim().is_empty() => {
                 Ok(Err("the prompt is empty".into()))
             }
             Content::Text(text) if !self.flags.raw => {
-                self.encode_chat(&[json!({"role": "user", "content": text})], tools)
+                self.encode_chat(vec![json!({"role": "user", "content": text})], tools)
             }
             _ if tools.is_some() => {
                 Ok(Err("`tools` needs the chat template, which this prompt bypasses".into()))
@@ -56,6 +59,9 @@ impl<'a> Encoder<'a> {
             Content::Text(text) => {
                 self.used_raw = true;
                 Ok(self.tokenizer()?.encode_prompt(&text).map_err(|error| error.to_string()))
+            }
+            Content::TokenIds(_) if self.flags.system.is_some() => {
+                Ok(Err("--system needs the chat template, which token ids bypass".into()))
             }
             Content::TokenIds(ids) => Ok(Ok(ids)),
         }
@@ -71,11 +77,21 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    fn encode_chat(&mut self, messages: &[Value], tools: Option<Vec<Value>>) -> Result<Encoded> {
+    fn encode_chat(
+        &mut self,
+        mut messages: Vec<Value>,
+        tools: Option<Vec<Value>>,
+    ) -> Result<Encoded> {
         self.used_template = true;
+        if let (Some(system), Some(first)) = (&self.flags.system, messages.first()) {
+            if matches!(first["role"].as_str(), Some("system" | "developer")) {
+                return Ok(Err("it has a system message, and --system gives another".into()));
+            }
+            messages.insert(0, json!({"role": "system", "content": system}));
+        }
         let kwargs = self.flags.chat_template_kwargs.clone().unwrap_or_default();
         let options = ChatOptions { tools, kwargs, ..ChatOptions::default() };
-        match self.tokenizer()?.encode_chat(messages, &options) {
+        match self.tokenizer()?.encode_chat(&messages, &options) {
             Err(TextError::NoChatTemplate) => {
                 bail!("the model has no chat template; give prompts as plain text, with --raw")
             }
@@ -83,6 +99,11 @@ impl<'a> Encoder<'a> {
                 if options.kwargs.contains_key(name) =>
             {
                 bail!("--chat-template-kwargs: {error}")
+            }
+            // The row's messages are counted without the one from --system.
+            Err(TextError::Message { index, reason }) => {
+                let index = index - usize::from(self.flags.system.is_some());
+                Ok(Err(TextError::Message { index, reason }.to_string()))
             }
             encoded => Ok(encoded.map_err(|error| error.to_string())),
         }

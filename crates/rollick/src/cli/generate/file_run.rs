@@ -8,11 +8,11 @@ use std::time::Instant;
 use crate::{Adapter, Engine, EngineInfo, Request, SamplingParams, derive_seed};
 use anyhow::{Context, Result};
 
+use super::dataset::Dataset;
 use super::input::{Input, Prompt};
 use super::output::Output;
-use super::{Args, resume, row, sampling};
+use super::{Args, resume, sampling};
 use crate::cli::console::{self, Progress, count};
-use crate::cli::lines::Lines;
 use crate::cli::rollout::{self, Origin, Params, Rollout, Run, Sample, VERSION};
 use crate::cli::{adapters, window};
 
@@ -34,7 +34,7 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     // What can fail without the model fails before the wait for it.
     let mut params = args.sampling.params(&args.engine)?;
     let mut config = adapters::enable(args.adapter.as_slice(), &args.engine)?;
-    let lines = Lines::open(input, row::MAX_LINE_BYTES)?;
+    let dataset = Dataset::open(input, &args.dataset)?;
     let existing = Output::existing(path, args.resume)?;
     let earlier = existing.as_ref().map(resume::earlier_run).transpose()?.unwrap_or_default();
     config.precision = rollout::precision(&config, earlier.numerics.as_deref().unwrap_or_default());
@@ -44,7 +44,7 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     let adapter = adapters::load(&engine, args.adapter.as_slice())?.pop();
     params.adapter = adapter.as_ref().map(|adapter| adapter.digest().into());
     sampling::check(&params, &engine)?;
-    let input = Input::check(lines, spool, &engine, &params, args)?;
+    let input = Input::check(dataset, spool, &engine, &params, args)?;
     let plan = Plan {
         input: &input,
         params: &params,
@@ -75,7 +75,7 @@ fn write_rest(engine: &Engine, plan: &Plan, mut output: Output, done: u64) -> Re
     let bytes = |(prompt, _): &Group| prompt.metadata.get().len() + 4 * prompt.token_ids.len();
     for job in window::in_order(engine, jobs, bytes) {
         let ((prompt, samples), outcome) = job?;
-        let place = || format!("{}, line {}", plan.input.name, prompt.line);
+        let place = || plan.input.place(&prompt);
         let result = outcome.with_context(place)?;
         for (completion, index) in result.completions.iter().zip(samples) {
             let sample = Sample::new(&result, completion, plan.params).with_context(place)?;

@@ -14,10 +14,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Args;
+use super::dataset::Dataset;
 use super::encoder::{self, Encoder};
-use super::row::{self, Row};
+use super::row::{PromptKey, Row};
 use crate::cli::console::{MAX_REPORTS, Progress, count};
-use crate::cli::lines::{Line, Lines};
+use crate::cli::lines::Line;
 use crate::cli::rollout::{Digests, Params};
 
 const SPOOL_FAILED: &str = "cannot keep the prompts in a temporary file beside --output";
@@ -50,7 +51,8 @@ impl FromStr for Shard {
 /// A row that is ready to run.
 #[derive(Serialize, Deserialize)]
 pub struct Prompt {
-    pub line: u64,
+    /// Its line or its row, as messages count.
+    number: u64,
     pub record: u64,
     pub token_ids: Vec<u32>,
     pub token_limit: u32,
@@ -60,6 +62,7 @@ pub struct Prompt {
 /// A checked prompt file.
 pub struct Input {
     pub name: String,
+    unit: &'static str,
     pub digests: Digests,
     /// Prompts in this shard.
     pub len: u64,
@@ -69,24 +72,17 @@ pub struct Input {
 impl Input {
     /// Checks the rows of other shards too: all shards then agree on the digests, and fail alike.
     pub fn check(
-        lines: Lines,
+        Dataset { name, unit, rows }: Dataset,
         spool: File,
         engine: &Engine,
         params: &Params,
         args: &Args,
     ) -> Result<Self> {
-        let name = lines.name.clone();
-        let mut checker = Checker::new(engine, params, args);
+        let mut checker = Checker::new(engine, params, args, unit);
         let (mut spool, mut len) = (BufWriter::new(spool), 0);
         let mut progress = Progress::spinner("rows checked");
-        for (line, record) in lines.zip(0..) {
-            let line = line?;
-            if let (0, Ok(text)) = (record, &line.text)
-                && let Some(advice) = row::wrong_layout(text)
-            {
-                bail!("{name} {advice}");
-            }
-            if let Some(prompt) = checker.check(line, record)?
+        for (row, record) in rows.zip(0..) {
+            if let Some(prompt) = checker.check(row?, record)?
                 && args.shard.is_none_or(|shard| record % shard.count == shard.index)
             {
                 serde_json::to_writer(&mut spool, &prompt).context(SPOOL_FAILED)?;
@@ -97,7 +93,12 @@ impl Input {
         drop(progress);
         let digests = checker.finish(&name, args.skip_bad_rows)?;
         spool.flush().context(SPOOL_FAILED)?;
-        Ok(Self { name, digests, len, spool: spool.into_parts().0 })
+        Ok(Self { name, unit, digests, len, spool: spool.into_parts().0 })
+    }
+
+    /// Where a prompt is, for messages.
+    pub fn place(&self, prompt: &Prompt) -> String {
+        format!("{}, {} {}", self.name, self.unit, prompt.number)
     }
 
     /// This shard's prompts, from the first. It ends any earlier pass.
@@ -112,6 +113,8 @@ impl Input {
 struct Checker<'a> {
     engine: &'a Engine,
     params: &'a Params,
+    key: PromptKey<'a>,
+    unit: &'static str,
     encoder: Encoder<'a>,
     input: Hasher,
     prompts: Hasher,
@@ -120,15 +123,17 @@ struct Checker<'a> {
     bad: u64,
     /// The first few bad rows.
     reports: Vec<String>,
-    /// The first line with each doubt. There are only a few kinds.
+    /// The first row with each doubt. There are only a few kinds.
     doubts: Vec<(u64, String)>,
 }
 
 impl<'a> Checker<'a> {
-    fn new(engine: &'a Engine, params: &'a Params, args: &'a Args) -> Self {
+    fn new(engine: &'a Engine, params: &'a Params, args: &'a Args, unit: &'static str) -> Self {
         Self {
             engine,
             params,
+            key: args.dataset.prompt_key(),
+            unit,
             encoder: Encoder::new(engine, &args.template),
             input: Hasher::new(),
             prompts: Hasher::new(),
@@ -143,7 +148,7 @@ impl<'a> Checker<'a> {
     /// `None` for a bad row.
     fn check(&mut self, Line { number, text }: Line, record: u64) -> Result<Option<Prompt>> {
         self.input.update(text.as_deref().unwrap_or_default().as_bytes()).update(b"\n");
-        let prompt = match text.and_then(|text| Row::parse(&text)) {
+        let prompt = match text.and_then(|text| Row::parse(&text, self.key)) {
             Ok(row) => self.prepare(row, number, record)?,
             Err(problem) => Err(problem),
         };
@@ -152,25 +157,25 @@ impl<'a> Checker<'a> {
             Err(problem) => {
                 self.bad += 1;
                 if self.reports.len() < MAX_REPORTS {
-                    self.reports.push(format!("line {number}: {problem:.500}"));
+                    self.reports.push(format!("{} {number}: {problem:.2000}", self.unit));
                 }
             }
         }
         Ok(prompt.ok())
     }
 
-    fn prepare(&mut self, row: Row, line: u64, record: u64) -> Result<Result<Prompt, String>> {
+    fn prepare(&mut self, row: Row, number: u64, record: u64) -> Result<Result<Prompt, String>> {
         let Row { content, tools, metadata, doubts } = row;
         for doubt in doubts {
             if self.doubts.iter().all(|(_, known)| *known != doubt) {
-                self.doubts.push((line, doubt));
+                self.doubts.push((number, doubt));
             }
         }
         Ok(self.encoder.encode(content, tools)?.and_then(|token_ids| {
             absorb(&mut self.prompts, record, &token_ids);
             let token_limit = encoder::token_limit(self.engine, self.params, &token_ids)?;
             absorb(&mut self.limits, record, &[token_limit]);
-            Ok(Prompt { line, record, token_ids, token_limit, metadata })
+            Ok(Prompt { number, record, token_ids, token_limit, metadata })
         }))
     }
 
@@ -180,6 +185,9 @@ impl<'a> Checker<'a> {
             // They most likely share one cause, so the first speaks for all.
             let first = self.reports.first().with_context(|| format!("{name} has no rows"))?;
             bail!("{name} has no usable row; {first}");
+        }
+        if let ([only], false) = (&self.reports[..], skip_bad_rows) {
+            bail!("{name}, {only}; mend this bad row, or pass --skip-bad-rows");
         }
         for report in &self.reports {
             tracing::warn!("{name}, {report}");
@@ -193,8 +201,8 @@ impl<'a> Checker<'a> {
             tracing::warn!("skipping {bad}");
         }
         self.encoder.check_flags_were_used()?;
-        for (line, doubt) in &self.doubts {
-            tracing::warn!("{name}, line {line} and any like it: {doubt}");
+        for (number, doubt) in &self.doubts {
+            tracing::warn!("{name}, {} {number} and any like it: {doubt}", self.unit);
         }
         let hex = |hasher: &Hasher| hasher.finalize().to_hex()[..16].to_owned();
         Ok(Digests {

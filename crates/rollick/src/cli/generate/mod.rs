@@ -1,5 +1,6 @@
 //! `rollick generate`: one prompt to the terminal, or a file of prompts to a file of rollouts.
 
+mod dataset;
 mod encoder;
 mod file_run;
 mod input;
@@ -7,6 +8,7 @@ mod output;
 mod resume;
 mod row;
 mod sampling;
+mod syncer;
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -14,6 +16,7 @@ use std::time::Instant;
 use crate::{EngineConfig, FinishReason, Request};
 use anyhow::{Context, Result, bail, ensure};
 
+use self::dataset::DatasetFlags;
 use self::encoder::{Encoder, TemplateFlags};
 use self::input::Shard;
 use self::row::Content;
@@ -26,10 +29,12 @@ const EXAMPLES: &str = r#"Examples:
     rollick generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?' -n 4
   Eight samples of each row, with token ids and logprobs:
     rollick generate MODEL --input prompts.jsonl --output rollouts.jsonl -n 8 --max-tokens 512
+  The first 100 rows of a dataset whose prompts are in the column `question`:
+    rollick generate MODEL --input train.parquet --prompt-key question --limit 100 --output r.jsonl
   The first of four shards, in a job that may be stopped and started again:
     rollick generate MODEL --input prompts.jsonl --output part0.jsonl --seed 1 --shard 0/4 --resume
 
-A row of the input has one of these keys. Its other keys are kept as metadata.
+A row of the input has one of these keys, or that of --prompt-key. Its other keys are kept as metadata.
   {"prompt": "What is 2 + 2?", "answer": 4}
   {"messages": [{"role": "user", "content": "What is 2 + 2?"}]}
   {"token_ids": [1, 4093, 198]}"#;
@@ -44,9 +49,11 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     #[arg(conflicts_with_all = ["output", "resume", "skip_bad_rows", "shard"])]
     prompt: Option<String>,
-    /// A JSON Lines file of prompts; `-` is stdin
+    /// Prompts in Parquet, JSON Lines, JSON, CSV or TSV; text may be gzipped, and `-` is stdin
     #[arg(long, value_name = "FILE", requires = "output")]
     input: Option<PathBuf>,
+    #[command(flatten)]
+    dataset: DatasetFlags,
     /// The rollout file to write, one line for each sample; it is never overwritten
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,

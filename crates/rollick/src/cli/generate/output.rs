@@ -1,4 +1,4 @@
-//! The rollout file of a run: never overwritten, held by one run at a time, and unbuffered.
+//! The rollout file of a run: never overwritten, held by one run at a time, unbuffered, and synced.
 
 use std::fs::{File, TryLockError};
 use std::io::{BufReader, ErrorKind, Seek, Write};
@@ -7,12 +7,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::syncer::Syncer;
 use crate::cli::lines::{RawLine, read_line};
 use crate::cli::rollout::MAX_LINE_BYTES;
+use crate::cli::{folder_of, source};
+
+/// Extensions that promise another format than JSON Lines.
+const OTHER_FORMATS: [&str; 12] =
+    ["parquet", "pq", "arrow", "feather", "csv", "tsv", "xlsx", "gz", "zst", "xz", "bz2", "zip"];
 
 pub struct Output {
     pub path: PathBuf,
     file: File,
+    syncer: Syncer,
 }
 
 impl Output {
@@ -21,7 +28,15 @@ impl Output {
         let name = path.display();
         ensure!(path != "-", "--output must be a file, so that the run can be resumed");
         match path.metadata() {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                ensure!(
+                    !OTHER_FORMATS.contains(&source::extension(path).as_str()),
+                    "--output is plain JSON Lines, so that a run can be resumed, and {name} would \
+                     not be what its name says; end it in .jsonl, and for Parquet run `rollick \
+                     export` afterwards"
+                );
+                return Ok(None);
+            }
             found => {
                 let found = found.with_context(|| format!("cannot open {name}"))?;
                 ensure!(found.is_file(), "--output must be a file, and {name} is not one");
@@ -38,7 +53,10 @@ impl Output {
 
     pub fn create(path: &Path) -> Result<Self> {
         let file = File::options().append(true).create_new(true).open(path);
-        Self::lock(path, file.with_context(|| format!("cannot create {}", path.display()))?)
+        let file = file.with_context(|| format!("cannot create {}", path.display()))?;
+        // The name must outlast a power cut too. Not every file system can sync a folder.
+        _ = File::open(folder_of(path)?).and_then(|folder| folder.sync_all());
+        Self::lock(path, file)
     }
 
     fn lock(path: &Path, file: File) -> Result<Self> {
@@ -51,18 +69,14 @@ impl Output {
                 tracing::warn!("cannot lock {name} ({error}), so let no other run write it");
             }
         }
-        Ok(Self { path: path.into(), file })
+        let syncer = file.try_clone().and_then(Syncer::start);
+        let syncer = syncer.with_context(|| format!("cannot open {name}"))?;
+        Ok(Self { path: path.into(), file, syncer })
     }
 
     /// A nameless file beside `path`. The system's temporary folder may be in memory.
     pub fn scratch_file(path: &Path) -> Result<File> {
-        let dir = path.parent().filter(|&dir| dir != "").unwrap_or(Path::new("."));
-        ensure!(
-            dir.is_dir(),
-            "cannot create {}: there is no folder {}",
-            path.display(),
-            dir.display()
-        );
+        let dir = folder_of(path)?;
         tempfile::tempfile_in(dir).with_context(|| format!("cannot write in {}", dir.display()))
     }
 
@@ -89,12 +103,16 @@ impl Output {
 
     /// One write, so that a kill loses no line that is finished.
     pub fn append(&mut self, line: &[u8]) -> Result<()> {
-        self.file.write_all(line).with_context(|| self.write_failed())
+        self.file
+            .write_all(line)
+            .and_then(|()| self.syncer.wrote())
+            .with_context(|| self.write_failed())
     }
 
     /// A network file system may report a full disk only now.
     pub fn close(self) -> Result<()> {
-        self.file.sync_all().with_context(|| self.write_failed())
+        let failed = self.write_failed();
+        self.syncer.finish().and_then(|()| self.file.sync_all()).context(failed)
     }
 
     fn write_failed(&self) -> String {

@@ -48,11 +48,19 @@ pub fn prepare(output: &Output, plan: &Plan) -> Result<u64> {
     for line in output.lines()? {
         let (line, expected) = (line?, planned.next().transpose()?);
         ensure!(!cut, "{}: another program is writing it", refusal(output, done + 1));
-        check_line(&line, expected.as_ref(), plan).with_context(|| refusal(output, done + 1))?;
+        // A power cut may leave zeros between blocks that did reach the disk. Whole lines before
+        // them have shown that the file is this run's.
+        let hole = line.iter().position(|&byte| byte == 0).filter(|_| done > 0);
+        let line = &line[..hole.unwrap_or(line.len())];
+        check_line(line, expected.as_ref(), plan).with_context(|| refusal(output, done + 1))?;
         cut = !line.ends_with(b"\n");
         if !cut {
             done += 1;
             whole_bytes += line.len() as u64;
+        } else if hole.is_some() {
+            let (name, line) = (output.path.display(), done + 1);
+            tracing::warn!("{name}, line {line}: zeros, as after a power cut; sampling from there");
+            break;
         }
     }
     if cut {
@@ -113,7 +121,11 @@ fn check_run(stored: &Origin, plan: &Plan) -> Result<()> {
     );
     let (was, now) = (&stored.eos_token_ids, &engine.limits.eos_token_ids);
     ensure!(was == now, "the model's EOS ids changed from {was:?} to {now:?}");
-    ensure!(old.input == new.input, "the input changed: {} has other rows", plan.input.name);
+    ensure!(
+        old.input == new.input,
+        "the input changed: {} has other rows or another format, or --limit changed",
+        plan.input.name
+    );
     let [was, now] =
         [&stored.run.shard, &plan.shard].map(|shard| shard.as_deref().unwrap_or("unset"));
     ensure!(was == now, "the flags changed: --shard was {was} and is now {now}");
@@ -126,8 +138,8 @@ fn check_run(stored: &Origin, plan: &Plan) -> Result<()> {
     );
     ensure!(
         old.prompts == new.prompts,
-        "the same rows now give other tokens: --raw, --chat-template-kwargs, the tokenizer or the \
-         chat template changed, or the template writes today's date"
+        "the same rows now give other tokens: --raw, --chat-template-kwargs, --system, \
+         --prompt-key, the tokenizer or the chat template changed, or the template writes today's date"
     );
     ensure!(
         old.limits == new.limits,

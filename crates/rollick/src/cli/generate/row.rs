@@ -1,16 +1,17 @@
 //! One row of a prompt file.
 
 use std::collections::HashSet;
-use std::fmt;
 
-use serde::de::{DeserializeOwned, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::de::DeserializeOwned;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
-use crate::cli::lines::json_problem;
+use crate::cli::lines::{Entries, json_problem};
 
-pub const MAX_LINE_BYTES: usize = 16 << 20;
+pub const MAX_ROW_BYTES: usize = 16 << 20;
+
+pub const TOOLS: &str = "tools";
 
 const SHAPE: &str = r#"each line must be one JSON object, such as {"prompt": "What is 2 + 2?"}"#;
 
@@ -58,30 +59,53 @@ pub struct Row {
     pub doubts: Vec<String>,
 }
 
-/// What to do with a file that starts with this line, if it is JSON but not JSON Lines.
-pub fn wrong_layout(first_line: &str) -> Option<&'static str> {
-    if first_line.starts_with('[') {
-        Some("is a JSON array, not JSON Lines; convert it with: jq -c '.[]'")
-    } else if first_line == "{" {
-        Some("has objects that span lines; put each on one line with: jq -c .")
-    } else {
-        None
+/// The value of `--prompt-key`.
+#[derive(Clone, Copy)]
+pub struct PromptKey<'a>(pub Option<&'a str>);
+
+impl<'a> PromptKey<'a> {
+    /// The keys that may hold the prompt.
+    pub fn names(self) -> impl Iterator<Item = &'a str> {
+        let usual = ["prompt", "messages", "token_ids"].into_iter();
+        usual.filter(move |_| self.0.is_none()).chain(self.0)
+    }
+
+    /// What to say of a row or a table that has only these `columns`.
+    pub fn missing(self, mut columns: impl Iterator<Item = impl AsRef<str>>) -> String {
+        const MAX_LISTED: usize = 40;
+        let quote = |name: &str| format!("`{:.40}`", name.replace(char::is_control, " "));
+        let mut listed: Vec<_> =
+            columns.by_ref().take(MAX_LISTED).map(|name| quote(name.as_ref())).collect();
+        listed.extend(columns.next().map(|_| "...".into()));
+        let wanted = self.0.map_or("`prompt`, `messages` or `token_ids`".into(), quote);
+        if listed.is_empty() {
+            return format!("it has no {wanted}");
+        }
+        let listed = listed.join(", ");
+        format!("it has no {wanted}; name the prompt's column with --prompt-key (it has {listed})")
     }
 }
 
 impl Row {
-    pub fn parse(line: &str) -> Result<Self, String> {
+    pub fn parse(line: &str, key: PromptKey) -> Result<Self, String> {
         if !line.starts_with('{') {
-            return Err(format!("{SHAPE}; convert CSV, Parquet or plain text to JSON Lines first"));
+            return Err(format!("{SHAPE}; if the file is a table, end its name in .csv or .tsv"));
         }
-        let mut fields: Fields = serde_json::from_str(line)
-            .map_err(|error| format!("{}; {SHAPE}", json_problem(line, &error)))?;
+        let Entries(entries) = serde_json::from_str(line).map_err(|error| {
+            let advice = match error.is_eof() {
+                true => "the row is cut off, or goes on in the next line",
+                false if line.contains("}\r") => "end the lines with LF or CRLF, not with CR",
+                false => SHAPE,
+            };
+            format!("{}; {advice}", json_problem(line, &error))
+        })?;
+        let mut fields = Fields(entries);
         let mut seen = HashSet::new();
         if let Some((key, _)) = fields.0.iter().find(|(key, _)| !seen.insert(key)) {
             return Err(format!("it has the key `{key}` twice"));
         }
-        let content = content(&mut fields)?;
-        let tools = fields.take("tools").map(|tools| parse_tools(&tools)).transpose()?;
+        let content = content(&mut fields, key)?;
+        let tools = fields.take(TOOLS).map(|tools| parse_tools(&tools)).transpose()?;
         let tools = tools.filter(|tools| !tools.is_empty());
         let doubts = doubts(&content, &fields);
         let metadata = to_raw_value(&fields).expect("the values are JSON");
@@ -89,17 +113,21 @@ impl Row {
     }
 }
 
-fn content(fields: &mut Fields) -> Result<Content, String> {
+fn content(fields: &mut Fields, key: PromptKey) -> Result<Content, String> {
     let ambiguous = |one: &str, other: &str| {
-        format!("it has both `{one}` and `{other}`, so its prompt is ambiguous; keep or rename one")
+        format!("it has both `{one}` and `{other}`; choose the prompt with --prompt-key")
     };
-    let keys = ["prompt", "messages", "token_ids"].into_iter();
-    let given: Vec<_> = keys.filter_map(|key| Some((key, fields.take(key)?))).collect();
+    let is_chosen = key.0.is_some();
+    let empty = key.names().find(|name| fields.0.iter().any(|(key, _)| key == name));
+    let given: Vec<_> = key.names().filter_map(|key| Some((key, fields.take(key)?))).collect();
     match &given[..] {
-        [] => Err(no_prompt(fields)),
+        [] => Err(match empty {
+            Some(name) => format!("it has no `{name}`: the value is empty"),
+            None => key.missing(fields.0.iter().map(|(key, _)| key)),
+        }),
         [(one, _), (other, _), ..] => Err(ambiguous(one, other)),
         // In a rollout file, `token_ids` is the completion.
-        [("token_ids", _)] if fields.has("prompt_token_ids") => {
+        [("token_ids", _)] if !is_chosen && fields.has("prompt_token_ids") => {
             Err(ambiguous("token_ids", "prompt_token_ids"))
         }
         [("token_ids", ids)] => typed("token_ids", ids).map(Content::TokenIds),
@@ -107,22 +135,20 @@ fn content(fields: &mut Fields) -> Result<Content, String> {
         [(key, prompt)] => match typed(key, prompt)? {
             Value::String(text) => Ok(Content::Text(text)),
             Value::Array(list) if list.iter().all(Value::is_object) => Ok(Content::Messages(list)),
-            _ => {
-                Err("`prompt` must be a string or a list of messages; ids go in `token_ids`".into())
+            Value::Array(list) if is_chosen && list.iter().all(Value::is_number) => {
+                typed(key, prompt).map(Content::TokenIds)
+            }
+            other => {
+                let advice = match other {
+                    Value::Object(rows) if rows.contains_key("0") => {
+                        "; from pandas, save with orient=\"records\""
+                    }
+                    Value::Array(_) if !is_chosen => "; ids go in `token_ids`",
+                    _ => "",
+                };
+                Err(format!("`{key}` must be a string or a list of messages{advice}"))
             }
         },
-    }
-}
-
-fn no_prompt(fields: &Fields) -> String {
-    const MAX_KEYS: usize = 8;
-    let keys = fields.0.iter().take(MAX_KEYS).map(|(key, _)| format!("`{key:.40}`"));
-    let keys = keys.collect::<Vec<_>>().join(", ");
-    let problem = "it has no `prompt`, `messages` or `token_ids`";
-    match fields.0.len() {
-        0 => problem.into(),
-        1..=MAX_KEYS => format!("{problem}; rename the key that holds the prompt (it has {keys})"),
-        _ => format!("{problem}; rename the key that holds the prompt (it has {keys}, ...)"),
     }
 }
 
@@ -168,7 +194,7 @@ fn typed<T: DeserializeOwned>(key: &str, value: &RawValue) -> Result<T, String> 
     })
 }
 
-/// An object's entries, in order and unparsed. A map would hide a repeated key.
+/// A row's entries, in order and unparsed.
 struct Fields(Vec<(String, Box<RawValue>)>);
 
 impl Fields {
@@ -186,26 +212,5 @@ impl Fields {
 impl Serialize for Fields {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
-    }
-}
-
-impl<'de> Deserialize<'de> for Fields {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Fields(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Fields {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(entry) = map.next_entry()? {
-            self.0.push(entry);
-        }
-        Ok(self)
     }
 }

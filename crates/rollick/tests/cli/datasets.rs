@@ -105,9 +105,19 @@ fn cells_may_hold_messages_ids_and_tools_as_json() {
 
 #[test]
 fn a_table_of_one_column_has_no_separator() {
-    let lines = samples(&Workspace::new(), "in.csv", "prompt\na, b; c\n\"d, e\"\n", "");
+    let lines = samples(&Workspace::new(), "in.csv", "sep=,\nprompt\na, b; c\n\"d, e\"\n", "");
     assert_eq!(lines[0]["prompt_token_ids"], json!(tokens("[user]a, b; c[bot]")));
     assert_eq!(lines[2]["prompt_token_ids"], json!(tokens("[user]d, e[bot]")));
+}
+
+#[test]
+fn a_prompt_that_names_its_column_is_not_the_header() {
+    let workspace = Workspace::new();
+    let text = "Read the text, question, and options";
+    for table in [format!("question\tid\n{text}\t1\nb\t2"), format!("question\n{text}\nb")] {
+        let lines = samples(&workspace, "in.tsv", table, "--prompt-key question");
+        assert_eq!(lines[0]["prompt_token_ids"], json!(tokens(&format!("[user]{text}[bot]"))));
+    }
 }
 
 #[test]
@@ -129,6 +139,7 @@ fn a_file_that_cannot_be_read_as_meant_gets_one_line_with_the_cause() {
     let huge = format!(r#"[{{"prompt": "{}"}}]"#, "a".repeat(16 << 20));
     let files: [(_, &[u8], _); _] = [
         ("in.gz", &flipped, "its gzip data is cut off or corrupt"),
+        ("in.json", b"```json\n[]\n```", r#"line 1: it starts with "```json""#),
         ("in.json", b"[]", "has no rows"),
         ("in.json", br#"["a", "b"]"#, "line 1: each row must be an object"),
         ("in.json", b"[{\"prompt\": \"a\"},\n]", "line 2: JSON allows no comma before `]`"),

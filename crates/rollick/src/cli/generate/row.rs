@@ -89,7 +89,11 @@ impl<'a> PromptKey<'a> {
 impl Row {
     pub fn parse(line: &str, key: PromptKey) -> Result<Self, String> {
         if !line.starts_with('{') {
-            return Err(format!("{SHAPE}; if the file is a table, end its name in .csv or .tsv"));
+            let start: String = line.chars().take(20).collect();
+            return Err(format!(
+                "it starts with {start:?}, but {SHAPE}; if the file is a table, end its name in \
+                 .csv or .tsv"
+            ));
         }
         let Entries(entries) = serde_json::from_str(line).map_err(|error| {
             let advice = match error.is_eof() {

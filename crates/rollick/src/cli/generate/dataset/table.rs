@@ -65,8 +65,12 @@ fn filled(cells: &ByteRecord) -> usize {
     cells.iter().filter(|cell| !cell.trim_ascii().is_empty()).count()
 }
 
-/// The separator, and how many rows that are not blank lie above the header. The header is the
-/// fullest row that names a prompt column, and rows above it must be narrower, as titles are.
+fn as_wide(rows: &[ByteRecord], cells: &ByteRecord) -> usize {
+    rows.iter().filter(|row| row.len() == cells.len()).count()
+}
+
+/// The separator, and how many rows that are not blank lie above the header. The header names a
+/// prompt column, and rows above it must have fewer cells, as titles do.
 fn find_header(head: &[u8], key: PromptKey) -> Result<(u8, usize)> {
     let read = |separator| -> Vec<_> {
         let rows = reader(head, separator).into_byte_records().flatten();
@@ -81,17 +85,23 @@ fn find_header(head: &[u8], key: PromptKey) -> Result<(u8, usize)> {
             rows.iter().enumerate().map(move |(at, cells)| (*separator, rows, at, cells))
         })
     };
-    let header = (all().filter(|(.., cells)| is_header(cells)))
-        .min_by_key(|&(.., at, cells)| (Reverse((filled(cells), cells.len())), at));
+    // A title may name that column too, and so may a prompt that is split at the wrong separator.
+    let header =
+        all().filter(|(.., cells)| is_header(cells)).min_by_key(|&(_, rows, at, cells)| {
+            let below = &rows[at + 1..];
+            let fits_most = 2 * as_wide(below, cells) > below.len();
+            (!fits_most, filled(cells) == 1, at, Reverse(cells.len()))
+        });
     let Some((separator, rows, at, header)) = header else {
         // The likeliest header is as wide as most rows are.
         let likeliest = all().min_by_key(|&(_, rows, at, cells)| {
-            let alike = rows.iter().filter(|row| row.len() == cells.len()).count();
-            (filled(cells) == 1, Reverse(alike), at)
+            (filled(cells) == 1, Reverse(as_wide(rows, cells)), at)
         });
         bail!(key.missing(likeliest.into_iter().flat_map(|(.., cells)| names(cells))));
     };
-    if let Some(rival) = rows[..at].iter().find(|cells| filled(cells) >= filled(header)) {
+    // A line such as `sep=;` is a note to Excel.
+    let mut above = rows[..at].iter().filter(|cells| !cells[0].starts_with(b"sep="));
+    if let Some(rival) = above.find(|cells| filled(cells) >= filled(header)) {
         bail!(
             "either of two rows may be its header; delete the rows above the real one. If that is \
              the upper one, {}",

@@ -96,7 +96,7 @@ def test_shards_that_stopped_in_other_ways_load_together(rollouts, output, tmp_p
     assert len(pd.read_parquet(parts)) == 3
 
 
-def test_added_keys_get_the_narrowest_type_that_loses_nothing(rollouts, output):
+def test_added_keys_get_the_narrowest_type_that_loses_nothing(rollouts, output, tmp_path):
     deep = json.loads("[" * 100 + "]" * 100)
     cases = {
         "reward": ([1, 0.1], pa.float64()),
@@ -115,6 +115,7 @@ def test_added_keys_get_the_narrowest_type_that_loses_nothing(rollouts, output):
     table, _ = export(with_keys(rollouts, output, [*added, {"deep": deep}]), output)
     for key, (_, type) in cases.items():
         assert table.schema.field(key).type == type, key
+    assert datasets.Dataset.from_parquet(str(output), cache_dir=tmp_path)["deep"][2] == deep
 
 
 def test_nested_values_keep_their_nulls_and_empty_lists(rollouts, output):

@@ -158,7 +158,11 @@ def test_every_type_reaches_metadata(samples, path):
         (pa.map_(pa.int8(), pa.date32()), [(1, 0)], {"1": "1970-01-01"}),
         (pa.list_(pa.list_(pa.int8())), [[1, None], [], None], [[1, None], [], None]),
         (pa.list_(pa.list_(pa.int8())), [[1]], [[1]]),
-        (pa.list_(pa.struct({"at": pa.timestamp("ns")})), [{"at": 0}], [{"at": "1970-01-01T00:00:00"}]),
+        (
+            pa.list_(pa.struct({"at": pa.timestamp("ns")})),
+            [{"at": 0}],
+            [{"at": "1970-01-01T00:00:00"}],
+        ),
         (pa.struct({"a": pa.int8()}), {"a": None}, {"a": None}),
     ]
     names = [f"{index} {type}" for index, (type, _, _) in enumerate(cases)]

@@ -10,7 +10,7 @@ use crate::cli::lines::Entries;
 /// Past these, an object is data and not a record: its keys may differ in every line.
 const MAX_KEYS: usize = 256;
 const MAX_COLUMNS: usize = 1024;
-/// Arrow's C interface, which `datasets` uses, refuses types that are much deeper.
+/// Readers walk a schema by recursion, and limit its depth.
 const MAX_DEPTH: usize = 16;
 
 /// The largest integer below which an f64 holds them all.

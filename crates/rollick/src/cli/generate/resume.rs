@@ -139,7 +139,8 @@ fn check_run(stored: &Origin, plan: &Plan) -> Result<()> {
     ensure!(
         old.prompts == new.prompts,
         "the same rows now give other tokens: --raw, --chat-template-kwargs, --system, \
-         --prompt-key, the tokenizer or the chat template changed, or the template writes today's date"
+         --prompt-key, the tokenizer or the chat template changed, or the template writes \
+         today's date"
     );
     ensure!(
         old.limits == new.limits,

@@ -38,9 +38,9 @@ pub fn rows(path: &Path, key: PromptKey) -> Result<impl Iterator<Item = Result<L
 
     let mut rows = RowIter::from_file_into(Box::new(reader)).with_batch_size(BATCH_ROWS);
     Ok((1..).map_while(move |number| {
-        let mut next =
+        let next =
             || Ok(rows.next().transpose()?.map(|row| row_to_json(&row, &schema, &in_prompt)));
-        guarded(&mut next).transpose().map(|text| Ok(Line { number, text: text? }))
+        guarded(next).transpose().map(|text| Ok(Line { number, text: text? }))
     }))
 }
 

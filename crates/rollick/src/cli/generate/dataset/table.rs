@@ -149,8 +149,8 @@ impl Records {
             // Fatal, since the open quote may have swallowed any number of rows.
             ensure!(
                 quotes_close(&written[gap..], &cells, self.separator),
-                "line {line}: a cell starts with a quote and does not end with one, so the file is \
-                 cut off or misquoted; quote the whole cell, and double the quotes inside it"
+                "line {line}: a cell starts with a quote and does not end with one, so the file \
+                 is cut off or misquoted; quote the whole cell, and double the quotes inside it"
             );
             if filled(&cells) > 0 {
                 return Ok(Some(Record { line, cells }));

@@ -37,6 +37,7 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     let dataset = Dataset::open(input, &args.dataset)?;
     let existing = Output::existing(path, args.resume)?;
     let earlier = existing.as_ref().map(resume::earlier_run).transpose()?.unwrap_or_default();
+    params.has_empty_bias_object = earlier.has_empty_bias_object;
     config.precision = rollout::precision(&config, earlier.numerics.as_deref().unwrap_or_default());
     let spool = Output::scratch_file(path)?;
 

@@ -14,6 +14,7 @@ pub struct EarlierRun {
     pub seed: Option<u64>,
     pub model: Option<String>,
     pub numerics: Option<String>,
+    pub has_empty_bias_object: bool,
 }
 
 pub fn earlier_run(output: &Output) -> Result<EarlierRun> {
@@ -24,6 +25,7 @@ pub fn earlier_run(output: &Output) -> Result<EarlierRun> {
             seed: Some(origin.run.seed),
             model: Some(origin.model),
             numerics: Some(origin.numerics),
+            has_empty_bias_object: origin.params.has_empty_bias_object,
         });
     }
     let seed = first.strip_prefix(rollout::opening().as_bytes()).and_then(|rest| {
@@ -35,7 +37,8 @@ pub fn earlier_run(output: &Output) -> Result<EarlierRun> {
     let numerics = text
         .split_once(r#","numerics":""#)
         .and_then(|(_, rest)| Some(rest.split_once('"')?.0.into()));
-    Ok(EarlierRun { seed, model: None, numerics })
+    let has_empty_bias_object = text.contains(r#","logit_bias":{"#);
+    Ok(EarlierRun { seed, model: None, numerics, has_empty_bias_object })
 }
 
 /// Checks every line, drops an unfinished one, and returns how many samples are done.

@@ -92,9 +92,6 @@ impl<'de> Deserialize<'de> for Params {
         let mut keys = BTreeMap::<String, Box<RawValue>>::deserialize(deserializer)?;
         // A table gives each line a null for the keys that only other lines have.
         keys.retain(|_, value| value.get() != "null");
-        if let Some(name) = RELEASED[NULLABLE..].iter().find(|&&name| !keys.contains_key(name)) {
-            return Err(Error::missing_field(name));
-        }
         if keys.contains_key("seed") {
             return Err(Error::custom("`seed` belongs beside `params`"));
         }
@@ -104,6 +101,9 @@ impl<'de> Deserialize<'de> for Params {
             serde_path_to_error::deserialize(entries).map_err(|error| {
                 Error::custom(format!("`{}`: {}", error.path(), json_problem("", error.inner())))
             })?;
+        if let Some(name) = RELEASED[NULLABLE..].iter().find(|&&name| !keys.contains_key(name)) {
+            return Err(Error::missing_field(name));
+        }
         let has_empty_bias_object =
             keys.contains_key("logit_bias") && sampling.logit_bias.is_empty();
         Ok(Self { adapter, has_empty_bias_object, ..Self::new(sampling, experts == Some(true)) })

@@ -80,6 +80,7 @@ bench: $(VENV)/installed
 .PHONY: test-large
 test-large: develop
 	ROLLICK_TEST_LARGE_MODELS=1 $(BIN)/pytest -s tests/test_accuracy.py -k large
+	ROLLICK_TEST_LARGE_MODELS=1 $(BIN)/pytest -s tests/test_constrained.py -k parse
 
 # Whole GRPO runs of verl's trainers, on CPUs.
 .PHONY: test-verl-training

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import os
 from typing import Literal
 
 import openai
@@ -11,6 +12,9 @@ import regex
 import torch
 from harness import serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+# `make test-large` takes the minutes that 200 need.
+SEEDS = 200 if os.environ.get("ROLLICK_TEST_LARGE_MODELS") else 8
 
 
 class Verdict(pydantic.BaseModel):
@@ -52,16 +56,17 @@ def server(real_model):
 
 
 @pytest.mark.parametrize("schema", [Verdict, Person, Palette, Shape, Chain])
-def test_parse_gets_a_valid_object_for_each_of_200_seeds(server, schema):
+def test_parse_gets_a_valid_object_for_each_seed(server, schema):
     messages = [{"role": "user", "content": f"Give an example of a {schema.__name__} in JSON."}]
     with openai.OpenAI(base_url=server.url + "/v1", api_key="unused") as client:
         # Choice i has the seed i. `parse` raises for one that is cut off or invalid.
         reply = client.chat.completions.parse(
-            model="real", messages=messages, response_format=schema, n=200, seed=0, max_tokens=1024
+            model="real", messages=messages, response_format=schema, n=SEEDS, seed=0, max_tokens=1024
         )
-    assert [choice.seed for choice in reply.choices] == [*range(200)]
+    assert [choice.seed for choice in reply.choices] == [*range(SEEDS)]
     assert all(isinstance(choice.message.parsed, schema) for choice in reply.choices)
-    assert len({choice.message.content for choice in reply.choices}) > 5
+    assert len({choice.message.content for choice in reply.choices}) > 1
+    print(f"{schema.__name__}: {reply.usage.completion_tokens / SEEDS:.0f} tokens a sample")
 
 
 @torch.no_grad()

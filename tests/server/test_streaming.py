@@ -62,6 +62,7 @@ def test_random_bytes_that_end_in_every_way(server, route):
         ({}, "Un café, 5 €. Merci", 8, None),
         ({"stop": "€. M"}, "Un café, 5 ", 6, "€. M"),
         ({"stop": ["x", "é,"], "include_stop_str_in_output": True}, "Un café,", 3, "é,"),
+        ({"stop": [" caf", "a"]}, "Un c", 2, "a"),
         ({"stop": ["café!", "Merci!"]}, "Un café, 5 €. Merci", 8, None),
         ({"max_tokens": 5}, "Un café, 5 \ufffd", 5, None),
         ({"stop_token_ids": [0x82]}, "Un café, 5 \ufffd", 5, 0x82),

@@ -73,6 +73,13 @@ def test_a_call_that_a_stop_string_ends_is_whole(chat):
     assert (choice.finish_reason, calls_of(choice)) == ("tool_calls", CALLS[:1])
 
 
+def test_a_call_that_eos_ends_is_whole(start, tmp_path):
+    save_scripted(tmp_path, [b"<tool_call>", b'{"name": "time"}'], HERMES)
+    with start(model=tmp_path) as server:
+        (choice,) = server.ok("/v1/chat/completions", ASK)["choices"]
+    assert [call["function"]["name"] for call in choice["message"]["tool_calls"]] == ["time"]
+
+
 def test_a_call_that_is_cut_short_stays_text(chat):
     (choice,) = chat.create(**ASK, max_tokens=3).choices
     assert (choice.finish_reason, calls_of(choice)) == ("length", [])

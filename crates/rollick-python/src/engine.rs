@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rollick::{ChatOptions, LoraFiles, PauseMode, SleepLevel, WeightUpdate};
-use serde_json::Value;
+use rollick::{ChatOptions, LoraFiles, Messages, PauseMode, SleepLevel, WeightUpdate};
 
 use crate::batch::Batch;
 use crate::device::{DeviceTensor, Intake};
@@ -99,11 +98,9 @@ impl Engine {
         py.detach(|| {
             let (engine, (messages, options)) = (self.open()?, parse_chat(chat)?);
             let tokenizer = tokenizer(&engine)?;
-            let text = match continues {
-                true => tokenizer.render_unfinished_chat(&messages, &options),
-                false => tokenizer.render_chat(&messages, &options),
-            };
-            text.and_then(|text| tokenizer.encode(&text, false)).map_err(value_error)
+            tokenizer
+                .encode_conversation(&messages, &options, continues, false)
+                .map_err(value_error)
         })
     }
 
@@ -112,7 +109,7 @@ impl Engine {
     fn encode_turn(&self, py: Python<'_>, chat: &str, turn: &str, last: u32) -> PyResult<Vec<u32>> {
         py.detach(|| {
             let (engine, (opening, options)) = (self.open()?, parse_chat(chat)?);
-            let (turn, eos): (Vec<Value>, _) = (parse(turn)?, &engine.info().limits.eos_token_ids);
+            let (turn, eos): (Messages, _) = (parse(turn)?, &engine.info().limits.eos_token_ids);
             tokenizer(&engine)?
                 .encode_turn(&opening, &turn, &options, last, eos)
                 .map_err(value_error)
@@ -215,7 +212,7 @@ impl Engine {
     }
 }
 
-fn parse_chat(json: &str) -> PyResult<(Vec<Value>, ChatOptions)> {
+fn parse_chat(json: &str) -> PyResult<(Messages, ChatOptions)> {
     let (messages, tools, kwargs) = parse(json)?;
     Ok((messages, ChatOptions { tools, kwargs, ..ChatOptions::default() }))
 }

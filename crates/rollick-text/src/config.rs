@@ -23,6 +23,9 @@ pub(crate) struct Config {
     /// In the order of their ids.
     pub added_tokens: Vec<Token>,
     pub templates: BTreeMap<String, TemplateSource>,
+    pub sanitize_control_tokens: bool,
+    /// The control tokens that are not special. Without it, each template shows them.
+    pub chat_control_tokens: Option<Vec<String>>,
 }
 
 pub(crate) struct TemplateSource {
@@ -49,6 +52,8 @@ pub(crate) struct Token {
 struct ConfigFile {
     chat_template: Option<Templates>,
     added_tokens_decoder: Option<Map<String, Value>>,
+    sanitize_control_tokens: Option<bool>,
+    chat_control_tokens: Option<Vec<String>>,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
@@ -69,7 +74,13 @@ struct NamedTemplate {
 impl Config {
     pub fn load(dir: &Path) -> Result<Self, TextError> {
         let path = dir.join(CONFIG);
-        let ConfigFile { chat_template, added_tokens_decoder, mut rest } = read_json(&path)?;
+        let ConfigFile {
+            chat_template,
+            added_tokens_decoder,
+            sanitize_control_tokens,
+            chat_control_tokens,
+            mut rest,
+        } = read_json(&path)?;
         if added_tokens_decoder.is_none() {
             // Only the older layout, without `added_tokens_decoder`, takes tokens from this file.
             rest.extend(read_json::<Map<_, _>>(&dir.join("special_tokens_map.json"))?);
@@ -103,7 +114,14 @@ impl Config {
             templates = chat_template.map(Templates::by_name).unwrap_or_default();
         }
         let added_tokens = added_tokens.into_values().collect();
-        Ok(Self { named_tokens, extra_tokens, added_tokens, templates })
+        Ok(Self {
+            named_tokens,
+            extra_tokens,
+            added_tokens,
+            templates,
+            sanitize_control_tokens: sanitize_control_tokens == Some(true),
+            chat_control_tokens,
+        })
     }
 }
 

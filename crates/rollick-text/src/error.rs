@@ -31,6 +31,10 @@ pub enum TextError {
     Message { index: usize, reason: String },
     #[error("the chat template leaves out the message that the prompt is to go on from")]
     MessageDropped,
+    #[error("the chat quotes the control token {0:?}, which this tokenizer cannot encode as text")]
+    ControlToken(String),
+    #[error("`add_special_tokens` cannot go with the model's `sanitize_control_tokens`")]
+    SanitizedSpecialTokens,
     #[error("tools[{index}] must be an object")]
     Tool { index: usize },
     #[error("the chat template never reads `{0}`, so it would have no effect")]

@@ -9,7 +9,7 @@ mod stream;
 mod tokenizer;
 mod tool_calls;
 
-pub use chat::ChatOptions;
+pub use chat::{ChatOptions, Messages};
 pub use error::TextError;
 pub use reasoning::ReasoningStream;
 pub use stream::{TextOptions, TextStream};

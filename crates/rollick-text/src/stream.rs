@@ -38,6 +38,7 @@ pub struct TextStream {
     tokens: usize,
     /// The index of the stop string that ended the text.
     stopped_by: Option<usize>,
+    prefers_first_start: bool,
 }
 
 impl TextStream {
@@ -45,11 +46,19 @@ impl TextStream {
     /// Neither a stop string nor a character can start in it.
     pub fn new(tokenizer: Arc<Tokenizer>, prompt: &[u32], options: Arc<TextOptions>) -> Self {
         let decoder = tokenizer.decoder(prompt, options.skip_special_tokens);
-        Self { tokenizer, options, decoder, text: String::new(), tokens: 0, stopped_by: None }
+        let (text, tokens, stopped_by) = (String::new(), 0, None);
+        Self { tokenizer, options, decoder, text, tokens, stopped_by, prefers_first_start: false }
     }
 
-    /// Adds a token and returns the stop string that it completed: of several, the one that
-    /// starts first, then the shortest. After that, tokens add nothing and the answer stays.
+    /// Of several stop strings in one token, takes the one that starts first, and then the
+    /// shortest. Some rollout files were written by this rule.
+    pub fn preferring_first_start(self) -> Self {
+        Self { prefers_first_start: true, ..self }
+    }
+
+    /// Adds a token and returns the stop string that it completed: of several, the one that ends
+    /// first, and then the first in the list, as in vLLM. After that, tokens add nothing and the
+    /// answer stays.
     pub fn push(&mut self, id: u32) -> Result<Option<&str>, TextError> {
         if self.stopped_by.is_none() {
             let old_len = self.text.len();
@@ -93,7 +102,11 @@ impl TextStream {
             let start = from + self.text[from..].find(stop)?;
             Some((start, start + stop.len(), index))
         });
-        matches.min()
+        if self.prefers_first_start {
+            matches.min()
+        } else {
+            matches.min_by_key(|&(_, end, index)| (end, index))
+        }
     }
 
     /// Where the longest tail that could still grow into a stop string begins.

@@ -2,8 +2,12 @@ use std::fmt;
 use std::path::Path;
 
 use serde_json::Value;
+use tokenizers::{
+    Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString,
+    PreTokenizer,
+};
 
-use crate::chat::{Chat, ChatOptions};
+use crate::chat::{Chat, ChatOptions, Purpose, control};
 use crate::config::{Config, read_if_present};
 use crate::piece::{Spelling, Utf8Joiner};
 use crate::{TextError, ToolFormat};
@@ -33,7 +37,8 @@ impl Tokenizer {
             Spelling::of(inner.get_decoder()).map_err(|error| TextError::load(&path, error))?;
         let eos = config.named_tokens.get("eos_token");
         let eos_token_id = eos.and_then(|token| inner.token_to_id(&token.content));
-        let chat = Chat::new(config);
+        let added = Vec::from_iter(inner.get_added_tokens_decoder().into_values());
+        let chat = Chat::new(config, &added).map_err(|error| TextError::load(&path, error))?;
         Ok(Some(Self { inner, spelling, chat, eos_token_id, max_text_bytes: usize::MAX }))
     }
 
@@ -55,9 +60,7 @@ impl Tokenizer {
 
     /// Never truncates or pads, whatever tokenizer.json says.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TextError> {
-        if text.len() > self.max_text_bytes {
-            return Err(TextError::TooLong { bytes: text.len(), most: self.max_text_bytes });
-        }
+        self.check_length(text)?;
         match self.inner.encode_fast(text, add_special_tokens) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),
             Err(error) => Err(TextError::Encode(error.to_string())),
@@ -94,16 +97,39 @@ impl Tokenizer {
         messages: &[Value],
         options: &ChatOptions,
     ) -> Result<String, TextError> {
-        self.chat.render(messages, options)
+        self.chat.render(messages, options, Purpose::Text)
     }
 
-    /// Adds no special tokens: the template writes those that it wants, BOS included.
+    /// Adds no special tokens: the template writes those that it wants, BOS included. If the model
+    /// sets `sanitize_control_tokens`, one that the input quotes is encoded as plain text, so this
+    /// is not always the encoding of [`Self::render_chat`].
     pub fn encode_chat(
         &self,
         messages: &[Value],
         options: &ChatOptions,
     ) -> Result<Vec<u32>, TextError> {
-        self.encode(&self.render_chat(messages, options)?, false)
+        self.encode_conversation(messages, options, false, false)
+    }
+
+    /// As [`Self::encode_chat`]. It may be `unfinished`, as in [`Self::render_unfinished_chat`], and
+    /// may get the special tokens of [`Self::encode_prompt`].
+    pub fn encode_conversation(
+        &self,
+        messages: &[Value],
+        options: &ChatOptions,
+        unfinished: bool,
+        add_special_tokens: bool,
+    ) -> Result<Vec<u32>, TextError> {
+        let render = if unfinished { Chat::render_unfinished } else { Chat::render };
+        let text = render(&self.chat, messages, options, Purpose::Encoding)?;
+        match (add_special_tokens, self.chat.sanitizes) {
+            (true, false) => self.encode_prompt(&text),
+            // transformers refuses this too.
+            (true, true) if !self.encode("", true)?.is_empty() => {
+                Err(TextError::SanitizedSpecialTokens)
+            }
+            _ => self.encode_rendered(&text),
+        }
     }
 
     /// A prompt that ends inside the last message, so that the model goes on with it. This is
@@ -113,7 +139,7 @@ impl Tokenizer {
         messages: &[Value],
         options: &ChatOptions,
     ) -> Result<String, TextError> {
-        self.chat.render_unfinished(messages, options)
+        self.chat.render_unfinished(messages, options, Purpose::Text)
     }
 
     /// The ids that add the messages of `turn` to an episode, whose prompt was `opening` and whose
@@ -132,9 +158,9 @@ impl Tokenizer {
             let is_special = self.token(end, true).is_none();
             end == last && is_special || [end, last].iter().all(|id| eos_token_ids.contains(id))
         };
-        match self.encode(text.trim_start(), false)?.split_first() {
+        match self.encode_rendered(text.trim_start())?.split_first() {
             Some((&end, rest)) if was_sampled(end) => Ok(rest.into()),
-            _ => self.encode(&text, false),
+            _ => self.encode_rendered(&text),
         }
     }
 
@@ -168,6 +194,52 @@ impl Tokenizer {
     /// The token as the vocabulary writes it.
     pub fn token_name(&self, id: u32) -> Option<String> {
         self.token(id, false)
+    }
+
+    fn check_length(&self, text: &str) -> Result<(), TextError> {
+        let (bytes, most) = (text.len(), self.max_text_bytes);
+        if bytes > most { Err(TextError::TooLong { bytes, most }) } else { Ok(()) }
+    }
+
+    /// Encodes what a template wrote, with the control tokens that it quotes as plain text.
+    fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, TextError> {
+        if !self.chat.sanitizes {
+            return self.encode(text, false);
+        }
+        self.check_length(text)?;
+        let (newline, mut pieces) = (self.encode("\n", false)?, control::pieces(text));
+        let mut ids = self.encode(pieces.next().unwrap_or_default().0, false)?;
+        for (piece, is_quoted) in pieces.filter(|(piece, _)| !piece.is_empty()) {
+            let control = self.inner.get_added_vocabulary().get_vocab().get(piece);
+            let control = control.filter(|_| is_quoted);
+            let encode = |text: &str| match control {
+                Some(_) => self.encode_plainly(text).map_err(|e| TextError::Encode(e.to_string())),
+                None => self.encode(text, false),
+            };
+            // After a newline, SentencePiece adds no space of its own.
+            let own = match encode(&format!("\n{piece}"))?.strip_prefix(&newline[..]) {
+                Some(own) => own.to_vec(),
+                None => encode(piece)?,
+            };
+            if control.is_some_and(|id| own.contains(id)) {
+                return Err(TextError::ControlToken(piece.into()));
+            }
+            ids.extend(own);
+        }
+        Ok(ids)
+    }
+
+    /// As if the tokenizer had no added tokens.
+    fn encode_plainly(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        let mut text = NormalizedString::from(text);
+        self.inner.get_normalizer().map(|stage| stage.normalize(&mut text)).transpose()?;
+        let mut words = PreTokenizedString::from(text.get());
+        self.inner.get_pre_tokenizer().map(|stage| stage.pre_tokenize(&mut words)).transpose()?;
+        let mut ids = Vec::new();
+        for (word, ..) in words.get_splits(OffsetReferential::Original, OffsetType::None) {
+            ids.extend(self.inner.get_model().tokenize(word)?.iter().map(|token| token.id));
+        }
+        Ok(ids)
     }
 
     fn spell(&self, id: u32, token: String, mid_text: bool) -> Result<Vec<u8>, TextError> {

@@ -81,4 +81,4 @@ pub use rollick_model::{
     DType, DeviceTensor, Intake, IntakeStream, LoraError, LoraFiles, ModelError, NamedTensor,
     WeightError,
 };
-pub use rollick_text::{ChatOptions, TextError, Tokenizer, ToolFormat};
+pub use rollick_text::{ChatOptions, Messages, TextError, Tokenizer, ToolFormat};

@@ -42,7 +42,7 @@ struct ChatRequest {
 #[derive(Deserialize, ToSchema)]
 struct ChatFields {
     #[schema(value_type = Vec<Object>)]
-    messages: Vec<Value>,
+    messages: rollick_text::Messages,
     /// Overrides `max_tokens`.
     max_completion_tokens: Option<u64>,
     logprobs: Option<bool>,

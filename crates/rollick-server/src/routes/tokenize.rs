@@ -5,8 +5,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
+use rollick_text::Messages;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::app::App;
@@ -29,7 +29,7 @@ struct TokenizeFields {
     /// In place of `messages`.
     prompt: Option<String>,
     #[schema(value_type = Option<Vec<Object>>)]
-    messages: Option<Vec<Value>>,
+    messages: Option<Messages>,
     return_token_strs: Option<bool>,
 }
 

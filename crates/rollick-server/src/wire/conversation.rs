@@ -1,6 +1,6 @@
 //! The fields that say how a chat template turns messages into a prompt.
 
-use rollick_text::{ChatOptions, TextError, Tokenizer};
+use rollick_text::{ChatOptions, TextError};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -70,13 +70,13 @@ impl Conversation {
             continue_final_message,
             add_special_tokens,
         } = self;
-        let render = match (continue_final_message, add_generation_prompt) {
+        let unfinished = match (continue_final_message, add_generation_prompt) {
             (Some(true), Some(true)) => {
                 let problem = "cannot go with add_generation_prompt, which starts a new message";
                 return Err(ApiError::bad_request("continue_final_message", problem));
             }
-            (Some(true), _) => Tokenizer::render_unfinished_chat,
-            _ => Tokenizer::render_chat,
+            (Some(true), _) => true,
+            _ => false,
         };
         let mut options = ChatOptions {
             add_generation_prompt: add_generation_prompt.unwrap_or(true),
@@ -89,9 +89,10 @@ impl Conversation {
                 &format!("has over {MAX_KWARGS} keys"),
             ));
         }
+        let (tokenizer, adds) = (app.tokenizer("messages")?, add_special_tokens == Some(true));
         loop {
-            match render(app.tokenizer("messages")?, messages, &options) {
-                Ok(text) => return app.encode("messages", &text, add_special_tokens == Some(true)),
+            match tokenizer.encode_conversation(messages, &options, unfinished, adds) {
+                Ok(token_ids) => return Ok(token_ids),
                 // Clients send the same kwargs to every model, and vLLM lets them.
                 Err(TextError::Unread(name)) if options.kwargs.shift_remove(&name).is_some() => {
                     fields.ignore(format!("chat_template_kwargs.{name}"));

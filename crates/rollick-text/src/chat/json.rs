@@ -4,7 +4,7 @@ use minijinja::Error;
 use minijinja::value::{Kwargs, Value, ValueKind};
 use serde_json::Value as Json;
 
-use super::arguments::Digits;
+use super::arguments::Verbatim;
 use super::python::{float_repr, invalid};
 
 const MAX_INDENT: usize = 64;
@@ -51,8 +51,8 @@ struct Style {
 
 impl Style {
     fn dump(&self, value: &Value, depth: usize) -> Result<String, Error> {
-        if let Some(Digits(digits)) = value.downcast_object_ref() {
-            return Ok(digits.clone());
+        if let Some(Verbatim(json)) = value.downcast_object_ref() {
+            return Ok(json.clone());
         }
         Ok(match value.kind() {
             _ if depth > MAX_DEPTH => return Err(invalid("tojson's value is nested too deeply")),

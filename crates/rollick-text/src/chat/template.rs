@@ -10,6 +10,7 @@ use minijinja::value::{Object, Value};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use regex::{Captures, Regex};
 
+use super::control::Quoter;
 use super::{json, python};
 use crate::TextError;
 use crate::config::TemplateSource;
@@ -27,15 +28,17 @@ pub(super) struct Template {
     env: Environment<'static>,
     /// Whether the source names that role.
     pub knows_developer: bool,
+    /// Present if the model asks for `sanitize_control_tokens`.
+    pub quoter: Option<Quoter>,
 }
 
 impl Template {
-    pub fn compile(TemplateSource { file, text }: TemplateSource) -> Self {
+    pub fn compile(TemplateSource { file, text }: TemplateSource, quoter: Option<Quoter>) -> Self {
         let mut env = environment();
         let mentions = (env.add_template_owned(NAME, translate(&text)))
             .and_then(|()| Ok(env.get_template(NAME)?.undeclared_variables(false)));
         let knows_developer = text.contains("'developer'") || text.contains("\"developer\"");
-        Self { file, mentions, env, knows_developer }
+        Self { file, mentions, env, knows_developer, quoter }
     }
 
     pub fn has_function(&self, name: &str) -> bool {
@@ -117,24 +120,41 @@ fn environment() -> Environment<'static> {
     env
 }
 
+/// What in a source is not plain text: comments, raw blocks and tags.
+static TAG: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r#"(?sx)
+          (?<open> \{% [-+]? \s* (?:end)? ) generation (?<close> \s* [-+]? %\} )
+        | \{\# .*? \#\}
+        | \{% [-+]? \s* raw \s* [-+]? %\} (?<raw> .*? ) \{% [-+]? \s* endraw
+        | \{ [{%] (?<code> (?: "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | [^"'] )*? ) [%}] \}"#;
+    Regex::new(pattern).expect("the pattern is valid")
+});
+
 /// Rewrites the source where minijinja would read it differently from transformers.
 ///
 /// Jinja2 turns every line ending into `\n`. `{% generation %}` only marks text for training
 /// masks, so it becomes `{% with %}`, which has the same scope and trims the same whitespace.
 fn translate(source: &str) -> String {
-    // The other branches consume comments, raw blocks and tags, where the word is only text.
-    static TAG: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern = r#"(?sx)
-              (?<open> \{% [-+]? \s* (?:end)? ) generation (?<close> \s* [-+]? %\} )
-            | \{\# .*? \#\}
-            | \{% [-+]? \s* raw \s* [-+]? %\} .*? \{% [-+]? \s* endraw
-            | \{ [{%] (?: "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | [^"'] )*? [%}] \}"#;
-        Regex::new(pattern).expect("the pattern is valid")
-    });
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let rewrite = |tag: &Captures| match tag.name("open") {
         Some(open) => format!("{}with{}", open.as_str(), &tag["close"]),
         None => tag[0].to_owned(),
     };
     TAG.replace_all(&source, rewrite).into_owned()
+}
+
+/// The plain text of a source, and its string constants.
+pub(super) fn literals(source: &str) -> Vec<String> {
+    // Neighbours are one constant.
+    let strings = Regex::new(r#"(?s)(?:(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')\s*)+"#);
+    let (strings, env) = (strings.expect("the pattern is valid"), Environment::new());
+    let mut literals = Vec::from_iter(TAG.split(source).map(String::from));
+    for tag in TAG.captures_iter(source) {
+        literals.extend(tag.name("raw").map(|raw| raw.as_str().into()));
+        let constants = strings.find_iter(tag.name("code").map_or("", |code| code.as_str()));
+        literals.extend(constants.filter_map(|constant| {
+            Some(env.compile_expression(constant.as_str()).ok()?.eval(()).ok()?.to_string())
+        }));
+    }
+    literals
 }

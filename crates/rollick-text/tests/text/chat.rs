@@ -1,4 +1,4 @@
-use rollick_text::{ChatOptions, TextError};
+use rollick_text::{ChatOptions, Messages, TextError};
 use serde_json::{Value, json};
 
 use crate::folder::*;
@@ -110,12 +110,23 @@ fn tool_arguments_in_a_string_arrive_as_an_object() {
 
 #[test]
 fn tool_arguments_keep_their_order_and_digits() {
-    let arguments =
-        r#"{"z": [-123456789012345678901234567890123456789012, 1.0], "a": {"k": null}}"#;
-    let messages = [json!({"role": "assistant", "tool_calls": [{"arguments": arguments}]})];
+    let digits = "-123456789012345678901234567890123456789012";
+    let object = format!(r#"{{"z": [{digits}, 1.0, 1e999, "\ud83d"], "a": {{"k": null}}}}"#);
     let template = "{% set a = messages[0].tool_calls[0].arguments %}{{ a | tojson }} {{ a.z[0] }}";
-    let expected = format!("{arguments} -123456789012345678901234567890123456789012");
-    assert_eq!(run(template, &messages, &Default::default()).unwrap(), expected);
+    for arguments in [object.clone(), json!(object).to_string()] {
+        let json = format!(r#"[{{"role": "a", "tool_calls": [{{"arguments": {arguments}}}]}}]"#);
+        let messages: Messages = serde_json::from_str(&json).unwrap();
+        let text = run(template, &messages, &Default::default()).unwrap();
+        assert_eq!(text, format!("{object} {digits}"));
+    }
+}
+
+#[test]
+fn an_object_of_arguments_that_is_too_deep_is_refused_and_not_emptied() {
+    let deep = format!("{}1{}", r#"{"x": "#.repeat(200), "}".repeat(200));
+    let json = format!(r#"[{{"role": "a", "tool_calls": [{{"arguments": {deep}}}]}}]"#);
+    let error = serde_json::from_str::<Messages>(&json).unwrap_err();
+    assert!(error.to_string().contains("recursion limit"), "{error}");
 }
 
 #[test]

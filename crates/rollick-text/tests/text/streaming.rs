@@ -72,7 +72,8 @@ fn stops_agree_with_a_search_of_the_whole_text() {
         let tokenizer = load(file, &[]);
         for _ in 0..2000 {
             let ids = random_ids(&mut rng, true);
-            let pool = ["a", "ab", "aa", "b h", "é", "a€", "😀😀", "ba", "i.", "s>"];
+            let pool =
+                ["a", "ab", "aa", "b h", "é", "a€", "😀😀", "ba", "i.", "s>", "b", "h", " hi"];
             let options = Arc::new(TextOptions {
                 min_tokens: rng.usize(..12),
                 skip_special_tokens: rng.bool(),
@@ -89,7 +90,9 @@ fn stops_agree_with_a_search_of_the_whole_text() {
                     .filter(|(at, stop)| {
                         at + stop.len() > old_len && text[*at..].starts_with(*stop)
                     })
-                    .min()?;
+                    .min_by_key(|&(at, stop)| {
+                        (at + stop.len(), options.stop.iter().position(|other| other == stop))
+                    })?;
                 let kept = if options.include_stop_str_in_output { stop.len() } else { 0 };
                 Some(stopped(&text[..start + kept], stop, count))
             });
@@ -134,9 +137,19 @@ fn offsets_count_the_text_as_it_was_sent() {
 }
 
 #[test]
-fn a_stop_string_may_end_inside_a_token_and_the_earliest_wins() {
-    let stream = stream(byte_level(), &[], stops(&["", " ", "b h"]));
-    assert_eq!(run(stream, &[AB, HI, AB]), stopped("a", "b h", 2));
+fn of_two_stops_in_a_token_the_first_to_end_wins_and_then_the_first_listed() {
+    let ids = [AB, HI, AB];
+    for (stop, by_end, by_start) in [
+        (["", " hi", "h"], ("ab ", "h"), ("ab", " hi")),
+        (["", " ", "b h"], ("ab", " "), ("a", "b h")),
+        (["", "i", "hi"], ("ab h", "i"), ("ab ", "hi")),
+        (["", "hi", "i"], ("ab ", "hi"), ("ab ", "hi")),
+    ] {
+        let stream = || stream(byte_level(), &[], stops(&stop));
+        assert_eq!(run(stream(), &ids), stopped(by_end.0, by_end.1, 2));
+        let earlier = stream().preferring_first_start();
+        assert_eq!(run(earlier, &ids), stopped(by_start.0, by_start.1, 2));
+    }
 }
 
 #[test]

@@ -253,3 +253,14 @@ fn thinking_starts_with_the_reply_or_in_the_prompt() {
         assert_eq!(read_all_ways(Hermes, &[], begun, text), expected);
     }
 }
+
+#[test]
+fn a_tag_or_a_draft_in_the_thinking_leaves_the_real_call_alone() {
+    for thought in ["I will use <tool_call> now", r#"<tool_call>{"name": "b"}</tool_call>"#] {
+        for end in ["</tool_call>", ""] {
+            let text = format!(r#"<think>{thought}</think><tool_call>{{"name": "a"}}{end}"#);
+            let expected = (thought.into(), String::new(), vec![("a".into(), "{}".into())]);
+            assert_eq!(read_all_ways(Hermes, &[], "", &text), expected);
+        }
+    }
+}

@@ -80,7 +80,8 @@ pub fn run(args: Args) -> Result<u8> {
         });
         let mut progress = Progress::spinner("lines replayed");
         for job in window::in_order(&engine, served, |&(.., bytes)| bytes) {
-            let ((number, stored, _), outcome) = job?;
+            let ((number, mut stored, _), outcome) = job?;
+            stored.restate_stop(engine.tokenizer());
             replayed += 1;
             tokens += stored.sample.token_ids.len() as u64;
             progress.advance();

@@ -188,3 +188,30 @@ fn what_cannot_be_compared_is_an_error_and_no_pass() {
         replay(&workspace, file, "").fails(words);
     }
 }
+
+#[test]
+fn a_line_that_took_the_stop_string_which_starts_first_replays_and_resumes() {
+    let workspace = Workspace::new();
+    let tokenizer = workspace.read("model/tokenizer.json");
+    workspace.write("model/tokenizer.json", tokenizer.replace(r#""a":"#, r#""information":"#));
+    let flags = "--seed 1 --allowed-token-ids 97 --stop information --stop form";
+    let mut lines = parse(&workspace.generate(flags));
+    assert_eq!((&lines[0]["text"], &lines[0]["stop_reason"]), (&json!("in"), &json!("form")));
+
+    for (text, stop, matches) in [
+        ("", "form", false),
+        ("in", "information", false),
+        ("x", "information", false),
+        ("", "information", true),
+    ] {
+        (lines[0]["text"], lines[0]["stop_reason"]) = (text.into(), stop.into());
+        let ran = replay(&workspace, &unparse(&lines), "");
+        assert_eq!(ran.status, Some(i32::from(!matches)), "{ran:?}");
+    }
+
+    let begun = unparse(&lines[..1]);
+    workspace.write("out.jsonl", &begun);
+    let resumed = workspace.generate(&format!("{flags} --resume"));
+    assert!(resumed.starts_with(&begun));
+    assert_eq!(parse(&resumed), lines);
+}

@@ -5,6 +5,7 @@
 
 mod params;
 mod sample;
+mod stop_order;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::{DeserializeOwned, Error as _};

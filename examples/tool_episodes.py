@@ -3,6 +3,9 @@
 The user names a key. The model has to say that key to the tool, and then repeat the tool's reply.
 The first word of each turn counts. A group teaches only if its rewards differ, so each step samples
 until it has enough such groups. It then aborts the rest, which go on after the update.
+
+Real rollouts have a long tail, but a tiny model ends its turns at once. So one episode, the
+straggler, is made to run on through the first updates.
 """
 
 import argparse
@@ -27,6 +30,8 @@ TEMPLATE = (
 TURN_TOKENS, GROUP = 16, 8
 # Groups: those that run at once, that a step trains on, and after which it takes what it has.
 RUNNING, BATCH, PATIENCE = 12, 16, 32
+# The steps that the straggler's first turn outlasts.
+LONG_STEPS = 2
 
 
 class Tool:
@@ -48,7 +53,9 @@ class Attempt:
         self.episode, self.key, self.table, self.seed = episode, key, table, seed
         self.first_words: list[str] = []
         self.handle: RequestHandle | None = None
-        self._text, self._tokens = "", 0
+        self.turn_tokens, self.ignore_eos = TURN_TOKENS, False
+        # Of the turn in progress.
+        self.text, self.tokens = "", 0
 
     @property
     def is_done(self) -> bool:
@@ -61,19 +68,23 @@ class Attempt:
 
     async def play(self, engine: Engine, tool: Tool, stopping: asyncio.Event) -> None:
         while not (self.is_done or stopping.is_set()):
-            left = TURN_TOKENS - self._tokens
-            self.handle = engine.submit(self.episode.token_ids, max_tokens=left, seed=self.seed)
+            self.handle = engine.submit(
+                self.episode.token_ids,
+                max_tokens=self.turn_tokens - self.tokens,
+                ignore_eos=self.ignore_eos,
+                seed=self.seed,
+            )
             [sample] = (await self.handle).completions
             self.episode.add_sample(sample)
-            self._text += sample.text or ""
-            self._tokens += len(sample.token_ids)
+            self.text += sample.text or ""
+            self.tokens += len(sample.token_ids)
             if sample.finish_reason != "abort":
                 await self._end_turn(tool)
 
     async def _end_turn(self, tool: Tool) -> None:
-        word = self._text.strip().partition(" ")[0]
+        word = self.text.strip().partition(" ")[0]
         self.first_words.append(word)
-        self._text, self._tokens = "", 0
+        self.text, self.tokens = "", 0
         if not self.is_done:
             reply = await tool.look_up(self.table, word)
             self.episode.add_messages([{"role": "tool", "content": reply}])
@@ -91,6 +102,10 @@ def new_groups(engine: Engine, rng: random.Random) -> Iterator[Group]:
 
 def is_varied(group: Group) -> bool:
     return len({attempt.reward for attempt in group}) > 1
+
+
+def sampled_tokens(groups: list[Group]) -> int:
+    return sum(sum(attempt.episode.loss_mask) for attempt in itertools.chain(*groups))
 
 
 async def collect(engine: Engine, groups: Iterator[Group]) -> tuple[list[Group], list[Group]]:
@@ -145,6 +160,7 @@ def new_model() -> tuple[Any, Any]:
         num_hidden_layers=2,
         num_attention_heads=4,
         eos_token_id=0,
+        max_position_embeddings=1 << 17,
         # From the default, which is smaller, attention learns to copy much later.
         initializer_range=0.08,
     )
@@ -160,9 +176,15 @@ async def train(steps: int, seed: int) -> list[float]:
     optimizer, rewards = torch.optim.Adam(model.parameters(), lr=3e-3), []
     settings = {"device": "cpu", "threads": 1, "max_num_seqs": 16, "weight_version": 0}
     with Engine.from_transformers(model, tokenizer, **settings) as engine:
-        fresh, aborted = new_groups(engine, random.Random(seed)), list[Group]()
+        fresh = new_groups(engine, random.Random(seed))
+        straggler = next(fresh)[0]
+        straggler.turn_tokens, straggler.ignore_eos = 100_000, True
+        # It goes first, so it has tokens by the time that another sample ends. Alone in its group,
+        # it has no advantage, and is not trained on.
+        aborted, finished_tokens = [[straggler]], 0
         for step in range(1, steps + 1):
             finished, aborted = await collect(engine, itertools.chain(aborted, fresh))
+            finished_tokens += sampled_tokens(finished)
             if varied := list(filter(is_varied, finished)):
                 optimizer.zero_grad()
                 loss(model, varied).backward()
@@ -170,7 +192,13 @@ async def train(steps: int, seed: int) -> list[float]:
                 optimizer.step()
             await engine.update_weights_async(model, version=step)
             rewards.append(fmean(attempt.reward for attempt in itertools.chain(*finished)))
-            print(f"step {step}: reward {rewards[-1]:.2f}; {len(aborted)} groups go on")
+            cut = sum(attempt.tokens > 0 for attempt in itertools.chain(*aborted))
+            print(f"step {step}: reward {rewards[-1]:.2f}; {cut} samples go on in mid-turn")
+            # Every token that the engine made is in an episode that has ended or will go on.
+            assert finished_tokens + sampled_tokens(aborted) == engine.stats.generated_tokens
+            assert cut or step > LONG_STEPS
+            if step == LONG_STEPS:
+                straggler.turn_tokens, straggler.ignore_eos = straggler.tokens + TURN_TOKENS, False
     return rewards
 
 

@@ -152,6 +152,7 @@ def test_ten_thousand_waits_need_few_files_and_leave_the_loop_free(folder):
         import asyncio, resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 
+        # 10,000 handles, and 2,500 iterators beside them.
         async def one(seed):
             if seed % 5:
                 return await engine.submit([5], seed=seed, max_tokens=1)
@@ -160,13 +161,13 @@ def test_ten_thousand_waits_need_few_files_and_leave_the_loop_free(folder):
         async def main():
             # The pause keeps every request open until the loop has had another turn.
             engine.pause("keep")
-            everyone = asyncio.gather(*map(one, range(10_000)))
+            everyone = asyncio.gather(*map(one, range(12_500)))
             await asyncio.sleep(0)
             engine.resume()
             return [output.completions[0].seed for output in await everyone]
 
         files = len(os.listdir("/proc/self/fd"))
         seeds = asyncio.run(main())
-        print(seeds == [*range(10_000)], len(os.listdir("/proc/self/fd")) - files)
+        print(seeds == [*range(12_500)], len(os.listdir("/proc/self/fd")) - files)
     """
     assert run(folder, script) == "True 0"

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import tool_episodes
 import torch
+from tool_episodes import LONG_STEPS
 
 from rollick import Engine
 
@@ -16,7 +17,7 @@ from rollick import Engine
 @pytest.fixture(scope="module")
 def run():
     """A whole run, with every attempt that it began and every version of its weights."""
-    seen = SimpleNamespace(attempts=[], weights={})
+    seen = SimpleNamespace(attempts=[], weights={}, cuts=[])
     new_groups = tool_episodes.new_groups
 
     def watched_groups(*args):
@@ -33,8 +34,10 @@ def run():
 
         def update_weights(self, model, *, version):
             seen.weights[str(version)] = copy.deepcopy(model.state_dict())
-            seen.generated_tokens = self.stats.generated_tokens
             super().update_weights(model, version=version)
+            seen.generated_tokens = self.stats.generated_tokens
+            if version <= LONG_STEPS:
+                seen.cuts += seen.attempts[0].handle.result().completions
 
     threads = torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
@@ -54,8 +57,19 @@ def test_the_reward_rises(run):
 
 def test_no_sampled_token_is_lost(run):
     assert sum(sum(attempt.episode.loss_mask) for attempt in run.attempts) == run.generated_tokens
-    # Some episode was stopped, and went on under newer weights.
-    assert any(len({span.version for span in a.episode.weight_versions}) > 1 for a in run.attempts)
+
+
+def test_a_sample_that_is_aborted_in_mid_turn_goes_on_after_the_update(run):
+    straggler = run.attempts[0]
+    assert [sample.finish_reason for sample in run.cuts] == ["abort"] * LONG_STEPS
+    ids, spans = straggler.episode.token_ids, straggler.episode.weight_versions
+    for step, sample in enumerate(run.cuts):
+        span, following = spans[step : step + 2]
+        assert sample.token_ids and sample.token_ids == ids[span.start : span.end]
+        assert (span.version, following.version) == (str(step), str(step + 1))
+        # Nothing comes between them, so they are one turn.
+        assert following.start == span.end
+    assert straggler.is_done
 
 
 def test_each_span_replays_on_its_weights(run):
@@ -69,7 +83,10 @@ def test_each_span_replays_on_its_weights(run):
             engine.update_weights(run.weights[version])
             handles = [
                 engine.submit(
-                    episode.token_ids[: at.start], seed=seed, max_tokens=at.end - at.start
+                    episode.token_ids[: at.start],
+                    seed=seed,
+                    max_tokens=at.end - at.start,
+                    ignore_eos=True,
                 )
                 for episode, seed, at in spans
             ]

@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypeVar
 
 from . import _adapters, _gpu_update, _live_model, _log, _native
-from ._handle import RequestHandle
+from ._handle import EngineHandle, RequestHandle
 from ._outputs import EngineInfo, RequestOutput, Score, Stats, request_output
 from ._params import SamplingParams, params_as_json, warn_of_equal_samples
 from ._prompts import Prompt, TokenIds, encode_prompts, is_chat, listed
@@ -227,7 +227,7 @@ class Engine:
         encoded = encode_prompts(self._native, [prompt], *chat)
         each, labels = params_as_json(params, overrides, 1), self._labels()
         batch = self._start(encoded, each, priority, cache_salt, adapter, by_sample=True)
-        return RequestHandle(self, batch, json.loads(each[0])["n"], labels)
+        return EngineHandle(self, batch, json.loads(each[0])["n"], labels)
 
     def score(
         self, token_id_lists: Iterable[TokenIds], top_k: int = 0, *, adapter: str | None = None

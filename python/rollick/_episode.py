@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._engine import Engine
 from ._outputs import Completion, WeightSpan
 from ._prompts import chat_as_json, messages_as_json
+
+if TYPE_CHECKING:
+    from .ray import EnginePool
 
 
 class Episode:
@@ -29,16 +32,12 @@ class Episode:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine | EnginePool,
         messages: Sequence[Mapping[str, Any]],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(engine, Engine):
-            raise TypeError(
-                f"an Episode needs an Engine's tokenizer, not a {type(engine).__name__}"
-            )
         self._engine = engine
         self._opening = chat_as_json(messages, tools, chat_template_kwargs)
         self.token_ids, self.loss_mask, self.logprobs, self.weight_versions = [], [], [], []
@@ -62,8 +61,9 @@ class Episode:
         """
         if not self.loss_mask[-1]:
             raise ValueError("a sample must come first; give all of a turn's messages in one call")
-        turn = messages_as_json(messages)
-        self._add_given(self._engine._native.encode_turn(self._opening, turn, self.token_ids[-1]))
+        engine, turn = self._engine, messages_as_json(messages)
+        encode = engine._native.encode_turn if isinstance(engine, Engine) else engine._encode_turn
+        self._add_given(encode(self._opening, turn, self.token_ids[-1]))
 
     def copy(self) -> Episode:
         """An episode that goes its own way from here, as each sample of a group does."""

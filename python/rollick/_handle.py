@@ -1,5 +1,6 @@
 """A request in progress."""
 
+import abc
 import functools
 import threading
 from collections.abc import AsyncIterator, Generator, Iterator, Mapping
@@ -10,13 +11,36 @@ from ._outputs import Completion, RequestOutput, completion, request_output
 from ._waiting import wait, wait_async
 
 
-class RequestHandle:
-    """What `Engine.submit` returns. Threads and tasks may share it, and dropping it aborts it.
+class RequestHandle(abc.ABC):
+    """What `submit` returns. Threads and tasks may share it, and dropping it aborts it.
 
     `await handle` and `handle.result()` give the whole group. `for` and `async for` give each
     sample as it ends. A wait that is cancelled, interrupted or timed out leaves it running.
     """
 
+    @abc.abstractmethod
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """Waits for every sample. After `timeout` seconds it raises `TimeoutError`."""
+
+    @abc.abstractmethod
+    def __await__(self) -> Generator[Any, None, RequestOutput]: ...
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Completion]: ...
+
+    @abc.abstractmethod
+    def __aiter__(self) -> AsyncIterator[Completion]: ...
+
+    @abc.abstractmethod
+    def abort(self) -> None:
+        """Ends the unfinished samples. They keep their tokens, and have the reason `abort`."""
+
+    @abc.abstractmethod
+    def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
+
+
+class EngineHandle(RequestHandle):
     def __init__(self, engine: object, batch: Batch, n: int, labels: Mapping[str, str]) -> None:
         # An engine closes when its last reference goes.
         self._engine = engine
@@ -27,7 +51,6 @@ class RequestHandle:
         self._error: str | None = None
 
     def result(self, timeout: float | None = None) -> RequestOutput:
-        """Waits for every sample. After `timeout` seconds it raises `TimeoutError`."""
         return wait(self._batch, self._output, timeout)
 
     def __await__(self) -> Generator[Any, None, RequestOutput]:
@@ -42,11 +65,9 @@ class RequestHandle:
             yield await wait_async(self._batch, functools.partial(self._sample, place))
 
     def abort(self) -> None:
-        """Ends the unfinished samples. They keep their tokens, and have the reason `abort`."""
         self._batch.abort()
 
     def done(self) -> bool:
-        """Whether `result` would return or raise at once."""
         try:
             return self._item(self._n) is not None
         except EngineError:

@@ -14,6 +14,8 @@ class Array(Protocol):
 
 TokenIds: TypeAlias = Sequence[int] | Array
 Prompt: TypeAlias = TokenIds | str | Sequence[Mapping[str, Any]]
+# Tools, the template's other variables, and whether the final message goes on.
+Chat: TypeAlias = tuple[Sequence[Mapping[str, Any]] | None, Mapping[str, Any] | None, bool]
 
 
 def listed(prompts: Iterable[Prompt]) -> list[Any]:
@@ -50,6 +52,13 @@ def encode_prompts(
     continues: bool,
 ) -> list[Sequence[int]]:
     given = listed(prompts)
+    encoded = encode_each(engine, given, (tools, template_kwargs, continues))
+    warn_of_finished_chats(given, continues)
+    return encoded
+
+
+def encode_each(engine: _native.Engine, given: list[Any], chat: Chat) -> list[Sequence[int]]:
+    tools, template_kwargs, continues = chat
     if tools is not None and not isinstance(tools, list | tuple):
         raise TypeError(f"tools must be a list, not a {type(tools).__name__}")
     if template_kwargs is not None and not isinstance(template_kwargs, Mapping):
@@ -77,11 +86,18 @@ def encode_prompts(
             raise TypeError(f"prompt {index}: {error}") from None
         except ValueError as error:
             raise ValueError(f"prompt {index}: {error}") from None
-    ended = (i for i, one in enumerate(given) if is_chat(one) and one[-1]["role"] == "assistant")
+    return encoded
+
+
+def warn_of_finished_chats(prompts: list[Any], continues: bool) -> None:
+    def is_finished(prompt: Any) -> bool:
+        last = next(reversed(prompt), None) if isinstance(prompt, Sequence) else None
+        return isinstance(last, Mapping) and last.get("role") == "assistant"
+
+    ended = (index for index, prompt in enumerate(prompts) if is_finished(prompt))
     if not continues and (first := next(ended, None)) is not None:
         logger.warning(
             "prompt %d: its last message is the assistant's, so samples are a new turn after it; "
             "pass continue_final_message=True to go on with it",
             first,
         )
-    return encoded

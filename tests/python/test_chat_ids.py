@@ -11,7 +11,7 @@ from harness import serve
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rollick import Completion, Engine, Episode
+from rollick import Completion, Engine, Episode, WeightSpan
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 ASK = {"role": "user", "content": "Rain?"}
@@ -129,7 +129,8 @@ def test_quoted_control_tokens_are_text_if_the_model_asks(tmp_path, kind, config
         check([ASK, {"role": "assistant", "content": QUOTES + "<s>"}], continues=True)
 
         episode, result = Episode(check.engine, [ASK]), RESULT | {"content": QUOTES}
-        episode.add_sample(Completion([end], [0.0], None, "stop", None, 0, None, None, []))
+        spans = [WeightSpan("default", 0, 1)]
+        episode.add_sample(Completion([end], [0.0], None, "stop", None, 0, None, None, spans))
         episode.add_messages([result])
         # SentencePiece would give a turn that is encoded alone a space of its own.
         if kind == "bytes":

@@ -1,10 +1,12 @@
 """A pool on a local Ray cluster, against one engine."""
 
+import contextlib
 import os
 import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +14,14 @@ from harness import PATIENCE, wait_for
 from lora_models import adapted, train
 from peft import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
+from test_handles import (  # noqa: F401
+    ENDLESS,
+    TestHandles,
+    check_closing_raises_each_time,
+    total,
+    under_way,
+    versions,
+)
 from tiny_models import HYBRID, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -60,12 +70,18 @@ def shared_pool(cluster, folder):
 
 @pytest.fixture
 def pool(shared_pool, folder):
-    shared_pool.wake_up(), shared_pool.resume()
+    shared_pool.pause("abort"), shared_pool.wake_up(), shared_pool.resume()
     for name in shared_pool.adapters:
         shared_pool.unload_adapter(name)
     shared_pool.update_weights(load_file(folder / "model.safetensors"), version="default")
     wait_until_whole(shared_pool)
     return shared_pool
+
+
+@pytest.fixture
+def sampler(pool):
+    """For `TestHandles`."""
+    return pool
 
 
 @pytest.fixture
@@ -328,6 +344,11 @@ def test_a_bad_mode_or_level_changes_nothing(pool):
     assert engine_states(pool) == [(False, False)] * 2
 
 
+def changes(pool):
+    """How many calls that change the pool are waiting or at work."""
+    return sum(turn.is_change for turn in pool._turns._turns)
+
+
 @pytest.fixture
 def interrupt(tmp_path):
     """Runs `control` during a call of `generate`, and returns that call's future.
@@ -349,7 +370,7 @@ def interrupt(tmp_path):
         call = threads.submit(pool.generate, [Held(prompt) for prompt in PROMPTS], **params)
         wait_for(reached.exists)
         controlling = threads.submit(control)
-        wait_for(lambda: pool._turns._wanted or controlling.done())
+        wait_for(lambda: changes(pool) or controlling.done())
         released.touch()
         controlling.result(PATIENCE)
         return call
@@ -385,32 +406,81 @@ def test_a_waiting_pause_lets_a_whole_call_finish(pool, engine, interrupt):
     assert call.result(PATIENCE) == engine.generate(PROMPTS, **PARAMS) and pool.is_paused
 
 
-def queue_up(pool, *calls):
-    """The futures of calls that all wait for their turn, having come in this order."""
-    with ThreadPoolExecutor(len(calls)) as threads, pool._turns.control():
-        futures = []
-        for call in calls:
-            futures.append(threads.submit(call))
-            wait_for(lambda: len(pool._turns._queue) == len(futures))
-    return futures
+@contextlib.contextmanager
+def waiting(pool, change):
+    """Has `change` wait for a request until the block ends."""
+    handle = under_way(pool)
+    with ThreadPoolExecutor() as threads:
+        changing = threads.submit(change)
+        wait_for(lambda: changes(pool))
+        try:
+            yield
+            assert not changing.done()
+        finally:
+            handle.abort()
+        changing.result(PATIENCE)
 
 
-def test_a_sampling_call_waits_only_for_calls_that_came_before_it(pool):
-    def generated():
-        return sum(stats.generated_tokens for stats in pool.stats)
-
-    def sample():
-        return pool.generate(PROMPTS[:1], max_tokens=3, ignore_eos=True)
-
-    futures = queue_up(pool, generated, sample, generated, generated, sample, generated)
-    first, _, *between, _, last = (future.result() for future in futures)
-    assert between == [first + 3] * 2 and last == first + 6
+def test_a_request_waits_for_an_update_that_came_before_it_unless_it_is_aborted(pool):
+    with waiting(pool, lambda: pool.update_weights({NORM: torch.ones(96)}, version="new")):
+        later, aborted = (pool.submit([5], **PARAMS) for _ in range(2))
+        aborted.abort()
+        assert versions(aborted.result(PATIENCE)) == [[], []] and not later.done()
+    assert versions(later.result(PATIENCE)) == [["new"]] * 2
 
 
-def test_a_pause_turns_away_a_call_that_still_waits(pool):
-    call, _ = queue_up(pool, lambda: pool.generate(PROMPTS), lambda: pool.pause("wait"))
+def test_a_pause_that_still_waits_turns_away_a_later_request(pool):
+    with waiting(pool, lambda: pool.pause("wait")):
+        later = pool.submit([5], **PARAMS)
     with pytest.raises(EngineError, match="paused"):
-        call.result()
+        later.result(PATIENCE)
+
+
+def test_an_adapter_waits_only_for_the_requests_that_use_it(pool, lora):
+    pool.load_adapter("policy", lora)
+    handle = pool.submit([5], ENDLESS, adapter="policy")
+    pool.load_adapter("other", lora)
+    with ThreadPoolExecutor() as threads:
+        unloading = threads.submit(pool.unload_adapter, "policy")
+        wait_for(lambda: changes(pool))
+        assert pool.stats and not unloading.done()
+        handle.abort()
+    assert list(pool.adapters) == ["other"] and handle.result().completions
+
+
+def test_a_lower_priority_passes_the_requests_that_no_actor_has(pool):
+    pool.pause("keep")
+    # Each fills an actor.
+    endless = [pool.submit([5], ENDLESS, n=8) for _ in range(2)]
+    urgent = pool.submit([5], priority=-1, **PARAMS)
+    pool.resume()
+    assert urgent.result(PATIENCE) and not any(handle.done() for handle in endless)
+
+
+def test_a_sample_that_has_ended_comes_once_though_its_actor_is_lost(pool, engine):
+    params = replace(ENDLESS, allowed_token_ids=[7, 8])
+    stop = engine.generate([[5]], params, max_tokens=40)[0].completions[0].text
+    handle = pool.submit([5], params, stop=stop)
+    first, before = next(iter(handle)), pool.actors
+    kill(before[max((0, 1), key=lambda place: pool.stats[place].running)])
+    wait_until_whole(pool)
+    made = total(pool, "generated_tokens")
+    # Enough for the first sample to end again.
+    wait_for(lambda: total(pool, "generated_tokens") > made + 100)
+    handle.abort()
+    assert [sample.finish_reason for sample in handle] == ["stop", "abort"]
+    assert handle.result().completions[0] == first and pool.actors != before
+
+
+def test_a_prompt_is_encoded_though_an_actor_is_lost(pool, engine):
+    kill(pool.actors[0])
+    assert pool.encode(["hi"]) == engine.encode(["hi"])
+
+
+def test_the_caller_gets_the_warnings_of_an_engine(pool, caplog):
+    chat = [{"role": "assistant", "content": "So."}]
+    pool.generate([[5], chat, [5]], seed=1, max_tokens=1)
+    assert [said[:15] for said in caplog.messages] == ["prompt 1: its l", "prompts 0 and 2"]
 
 
 def test_a_kept_call_outlasts_a_sleep_and_a_loss(pool, engine, interrupt, lora, folder):
@@ -449,9 +519,7 @@ def test_a_kept_call_can_be_aborted_during_a_sleep(pool, interrupt):
 
 def test_ctrl_c_ends_a_kept_call_and_the_pool_goes_on(pool, engine):
     def press():
-        wait_for(lambda: pool._turns.call)
-        # This gets its turn once the call has given way.
-        pool.pause("keep")
+        wait_for(lambda: pool._turns._open)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     pool.pause("keep")
@@ -467,6 +535,10 @@ def test_closing_ends_a_kept_call(folder, interrupt):
         call = interrupt(pool, lambda: pool.sleep(mode="keep"), **LONG)
     with pytest.raises(EngineError, match="closed"):
         call.result(PATIENCE)
+
+
+def test_closing_does_not_wait_for_a_handle(folder):
+    check_closing_raises_each_time(EnginePool(folder, 1, **SETTINGS))
 
 
 def test_a_live_tied_bf16_model_needs_no_files(folder, tmp_path):

@@ -7,25 +7,30 @@ Pauses and sleeps always keep requests here, as the pool has seen to the other m
 import asyncio
 import contextlib
 import dataclasses
+import pickle
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from .. import _log
 from .._engine import Engine, PauseMode
+from .._handle import RequestHandle
 from .._native import EngineError
-from .._outputs import EngineInfo, RequestOutput, Stats
+from .._outputs import Completion, EngineInfo, RequestOutput, Stats
 from .._params import SamplingParams
+from .._prompts import Chat, encode_each
 from .._tensors import import_tensors
 from . import _adapters, _weights
 from ._adapters import StoredAdapter
 from ._weights import Refs
 
 # How long an exchange gathers results, and so how long the engine can go without new work.
-_EXCHANGE_S = 0.02
+EXCHANGE_S = 0.02
+
+T = TypeVar("T")
 
 _BAD_INPUT = (TypeError, ValueError, EngineError)
 
@@ -68,23 +73,45 @@ class Refusal:
 @dataclass(frozen=True)
 class Job:
     index: int
-    prompt: Any
+    """The prompt's place in its call."""
     params: SamplingParams
+    prompt: bytes
+    options: bytes
+    """Both are pickles, made during the call: the caller may then change its lists, and what
+    cannot be sent fails that call alone."""
 
 
 @dataclass(frozen=True)
+class Ended:
+    """A group whose samples have all been sent."""
+
+    rest: RequestOutput
+    seeds: list[int]
+    """Those of the samples, in the group's order."""
+
+
+@dataclass
 class Progress:
-    finished: list[RequestOutput]
-    load: int
+    """What has happened since the last exchange, by ticket."""
+
+    samples: dict[int, list[Completion]] = field(default_factory=dict)
+    endings: dict[int, Ended | Exception] = field(default_factory=dict)
+    load: int = 0
     """Samples that are running or waiting."""
+
+
+@dataclass(frozen=True)
+class _Open:
+    handle: RequestHandle
+    n: int
+    task: asyncio.Task[None]
 
 
 class EngineActor:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._finished: list[RequestOutput] = []
-        self._open: dict[int, int] = {}
+        self._open: dict[int, _Open] = {}
+        self._progress = Progress()
         # The step at which samples were submitted, and how many.
         self._recent: list[tuple[int, int]] = []
 
@@ -142,41 +169,77 @@ class EngineActor:
     def wake_up(self) -> Status | Refusal:
         return self._attempt(self._engine.wake_up)
 
-    def exchange(self, jobs: list[Job], options: dict[str, Any], cut: bool) -> Progress | Refusal:
-        """Starts `jobs`, and returns the groups that finish soon, of these or earlier ones.
-
-        With `cut`, all of them end as aborted, with their tokens so far.
-        """
-        with self._cutting() if cut else contextlib.nullcontext():
-            self._submit(jobs, options)
-        return self._collect()
+    def exchange(self, jobs: dict[int, Job], aborts: set[int]) -> Progress:
+        """Starts `jobs`, ends `aborts`, and returns what ends soon, of these or earlier ones."""
+        # Without the pause, an engine that lacks its weights would refuse a job that is to abort.
+        with self._paused() if aborts & jobs.keys() else contextlib.nullcontext():
+            self._submit(jobs)
+            for ticket in aborts & self._open.keys():
+                self._open[ticket].handle.abort()
+        if tasks := [one.task for one in self._open.values()]:
+            done, _ = self._loop.run_until_complete(asyncio.wait(tasks, timeout=EXCHANGE_S))
+            for task in done:
+                task.result()
+        progress, self._progress = self._progress, Progress()
+        if any(isinstance(ending, EngineError) for ending in progress.endings.values()):
+            self._check_engine()
+        progress.load = self._load()
+        return progress
 
     def abort(self) -> Status:
-        for task in self._tasks:
-            task.cancel()
-        if self._tasks:
-            self._loop.run_until_complete(asyncio.wait(self._tasks))
-        self._tasks, self._finished, self._open, self._recent = set(), [], {}, []
+        """Drops every request."""
+        while self._open:
+            self.exchange({}, set(self._open))
         return self._status()
 
     def stats(self) -> Stats:
         return self._engine.stats
 
-    def _submit(self, jobs: list[Job], options: dict[str, Any]) -> None:
-        if jobs:
-            self._open |= {job.index: job.params.n for job in jobs}
-            self._recent.append((_steps(self._engine.stats), sum(job.params.n for job in jobs)))
-            running = _run(self._engine, jobs, options, self._finish)
-            self._tasks.add(self._loop.create_task(running))
+    def encode(self, prompts: list[Any], chat: Chat) -> list[Sequence[int]] | Refusal:
+        return _or_refusal(encode_each, self._engine._native, prompts, chat)
+
+    def encode_turn(self, opening: str, turn: str, last: int) -> list[int] | Refusal:
+        return _or_refusal(self._engine._native.encode_turn, opening, turn, last)
+
+    def _submit(self, jobs: dict[int, Job]) -> None:
+        step, samples = _steps(self._engine.stats), 0
+        for ticket, job in jobs.items():
+            try:
+                chat, options = pickle.loads(job.options)
+                [prompt] = encode_each(self._engine._native, [pickle.loads(job.prompt)], chat)
+                handle = self._engine.submit(prompt, job.params, **options)
+            except Exception as error:
+                # Whatever one caller's input raises, the requests of the others go on.
+                self._progress.endings[ticket] = _renumbered(error, job.index)
+                continue
+            task = self._loop.create_task(self._follow(ticket, job.index, handle))
+            self._open[ticket] = _Open(handle, job.params.n, task)
+            samples += job.params.n
+        if samples:
+            self._recent.append((step, samples))
+
+    def _follow(self, ticket: int, index: int, handle: RequestHandle) -> Coroutine[Any, Any, None]:
+        # Not a method: Ray runs the calls of a class with any async one concurrently.
+        async def follow() -> None:
+            ending: Ended | Exception
+            try:
+                async for sample in handle:
+                    self._progress.samples.setdefault(ticket, []).append(sample)
+                output = await handle
+                rest = dataclasses.replace(output, index=index, completions=[])
+                ending = Ended(rest, [sample.seed for sample in output.completions])
+            except EngineError as error:
+                ending = _renumbered(error, index)
+            del self._open[ticket]
+            self._progress.endings[ticket] = ending
+
+        return follow()
 
     @contextlib.contextmanager
-    def _cutting(self) -> Iterator[None]:
+    def _paused(self) -> Iterator[None]:
         was_paused = self._engine.is_paused
         self._set_paused(True)
         yield
-        # A task submits its requests when it first runs.
-        self._loop.run_until_complete(asyncio.sleep(0))
-        self._engine.pause("abort", clear_cache=False)
         self._set_paused(was_paused)
 
     def _set_paused(self, paused: bool) -> None:
@@ -184,17 +247,6 @@ class EngineActor:
             self._engine.pause("keep", clear_cache=False)
         else:
             self._engine.resume()
-
-    def _collect(self) -> Progress | Refusal:
-        waiting = asyncio.wait(self._tasks, timeout=_EXCHANGE_S, return_when="FIRST_EXCEPTION")
-        done, self._tasks = self._loop.run_until_complete(waiting)
-        for error in [task.exception() for task in done]:
-            if isinstance(error, _BAD_INPUT):
-                return self._refusal(error)
-            if error:
-                raise error
-        finished, self._finished = self._finished, []
-        return Progress(finished, self._load())
 
     def _update(self, refs: Refs, version: str | None, complete: bool) -> None:
         tensors = _weights.load(refs)
@@ -207,17 +259,13 @@ class EngineActor:
         except (TypeError, ValueError) as error:
             return Refusal(error)
         except EngineError as error:
-            return self._refusal(error)
+            self._check_engine()
+            return Refusal(error)
         return self._status()
 
-    def _refusal(self, error: Exception) -> Refusal:
-        # This raises if it was the engine that failed, and not the call.
+    def _check_engine(self) -> None:
+        """Raises if it was the engine that failed, and not a call."""
         self._engine.reset_prefix_cache()
-        return Refusal(error)
-
-    def _finish(self, output: RequestOutput) -> None:
-        del self._open[output.index]
-        self._finished.append(output)
 
     def _load(self) -> int:
         # Counting open groups alone would starve the batch, as each waits for its longest sample.
@@ -225,7 +273,9 @@ class EngineActor:
         stats = self._engine.stats
         self._recent = [(step, n) for step, n in self._recent if _steps(stats) < step + 2]
         unseen = sum(n for _, n in self._recent)
-        return min(stats.running + stats.waiting + unseen, sum(self._open.values()))
+        return min(
+            stats.running + stats.waiting + unseen, sum(one.n for one in self._open.values())
+        )
 
     def _status(self) -> Status:
         engine = self._engine
@@ -233,28 +283,18 @@ class EngineActor:
         return Status(info, engine.fingerprint, engine.weight_version, engine.adapters)
 
 
-# Not a method: Ray runs the calls of a class with any async one concurrently.
-async def _run(
-    engine: Engine,
-    jobs: list[Job],
-    options: dict[str, Any],
-    finish: Callable[[RequestOutput], None],
-) -> None:
-    prompts, params = [job.prompt for job in jobs], [job.params for job in jobs]
-    chat, rest = options["chat"], options["request"]
+def _or_refusal(function: Callable[..., T], *args: Any) -> T | Refusal:
     try:
-        # As ids, they are submitted before this task first waits, which a cut counts on.
-        async for output in engine.generate_async(engine.encode(prompts, **chat), params, **rest):
-            finish(dataclasses.replace(output, index=jobs[output.index].index))
-    except _BAD_INPUT as error:
-        raise _renumbered(error, lambda place: jobs[place].index) from None
+        return function(*args)
+    except (TypeError, ValueError) as error:
+        return Refusal(error)
 
 
 def _steps(stats: Stats) -> int:
     return stats.graph_steps + stats.eager_steps
 
 
-def _renumbered(error: Exception, index_of: Callable[[int], int]) -> Exception:
-    """The engine names a prompt by its place in this actor's share."""
-    kind = next(kind for kind in _BAD_INPUT if isinstance(error, kind))
-    return kind(re.sub(r"^prompt (\d+)", lambda m: f"prompt {index_of(int(m[1]))}", str(error)))
+def _renumbered(error: Exception, index: int) -> Exception:
+    """The engine gets each prompt alone, and so calls it the first."""
+    kind = next((kind for kind in _BAD_INPUT if isinstance(error, kind)), ValueError)
+    return kind(re.sub(r"^prompt 0", f"prompt {index}", str(error)))

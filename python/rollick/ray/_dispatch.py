@@ -1,14 +1,15 @@
-"""Hands out one call's prompts as the actors make room."""
+"""Hands out requests as the actors make room, and brings back their samples."""
 
-from collections import Counter, deque
-from collections.abc import Callable
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._native import EngineError
-from .._outputs import RequestOutput
-from ._actor import Job, Progress, Refusal
+from ._actor import EXCHANGE_S, Ended, Progress
 from ._fleet import Fleet, Loss, Member, outcome
+from ._request import Call, Request
 
 # An actor holds this many batches of samples. What is over one fills the places that come free
 # between two exchanges; more would leave the others idle at the end.
@@ -17,74 +18,103 @@ _FILL = 1.25
 
 @dataclass
 class _Share:
-    jobs: dict[int, Job] = field(default_factory=dict)
+    requests: dict[int, Request] = field(default_factory=dict)
     load: int = 0
     call: Any = None
 
 
 class Dispatch:
-    def __init__(self, fleet: Fleet, jobs: list[Job], options: dict[str, Any]) -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._options = options
-        self._queue = deque(jobs)
+        # A heap, by priority and ticket.
+        self._queue: list[tuple[int, int, Request]] = []
         self._shares: dict[Member, _Share] = {}
-        self._losses = Counter[int]()
-        self._outputs: list[RequestOutput] = []
+        self._endings: dict[Request, Ended | BaseException] = {}
 
-    def run(self, give_way: Callable[[], bool]) -> list[RequestOutput]:
-        """`give_way` lets others use the fleet between exchanges, and says whether to abort."""
-        cut = False
-        try:
-            while self._queue or self._shares:
-                cut = cut or give_way()
-                for member in [one for one in self._shares if one not in self._fleet.members]:
-                    self._requeue(self._shares.pop(member).jobs, self._fleet.last_loss)
-                self._send(cut)
-                done = self._fleet.wait([share.call for share in self._shares.values()])
-                for member in [one for one, share in self._shares.items() if share.call in done]:
-                    self._receive(member, outcome(self._shares[member].call))
-        finally:
-            for member in self._shares.keys() & self._fleet.members:
-                member.preparing = member.actor.abort.remote()
-        return sorted(self._outputs, key=lambda output: output.index)
+    def run_round(
+        self, admitted: Iterable[Request], aborted: Iterable[Request], is_halted: bool
+    ) -> dict[Request, Ended | BaseException]:
+        """Sends what it can, waits a moment for replies, and returns the requests that are over.
 
-    def _send(self, cut: bool) -> None:
-        shares = {member: self._shares.get(member, _Share()) for member in self._fleet.ready()}
-        new: dict[Member, list[Job]] = {m: [] for m, share in shares.items() if share.call is None}
-        while self._queue and new:
-            member = min(new, key=lambda one: shares[one].load / one.capacity)
-            if shares[member].load >= _FILL * member.capacity:
-                break
-            job = self._queue.popleft()
-            new[member].append(job)
-            shares[member].jobs[job.index] = job
-            shares[member].load += job.params.n
-        for member, jobs in new.items():
-            if shares[member].jobs:
-                self._shares[member] = shares[member]
-                shares[member].call = member.actor.exchange.remote(jobs, self._options, cut)
+        `admitted` are the new ones. `aborted` are all that have been aborted and are not over.
+        """
+        self._endings = {}
+        self._enqueue(admitted)
+        self._fleet.ready()
+        for member in [one for one in self._shares if one not in self._fleet.members]:
+            self._requeue(member, self._fleet.last_loss)
+        self._send([request for request in aborted if request not in self._endings], is_halted)
+        calls = {share.call: member for member, share in self._shares.items()}
+        if calls:
+            for call in calls.keys() & self._fleet.wait(calls, EXCHANGE_S):
+                self._receive(calls[call], outcome(call))
+        return self._endings
 
-    def _receive(self, member: Member, result: Progress | Refusal | Loss) -> None:
-        share = self._shares[member]
-        if isinstance(result, Refusal):
-            raise result.error
+    def abandon(self) -> None:
+        """Has the actors drop what they hold."""
+        for member in self._shares.keys() & self._fleet.members:
+            member.preparing = member.actor.abort.remote()
+
+    def _send(self, aborted: list[Request], is_halted: bool) -> None:
+        ready = [member for member in self._fleet.members if member.preparing is None]
+        shares = {member: self._shares.get(member, _Share()) for member in ready}
+        new: dict[Member, list[Request]] = {m: [] for m in ready if shares[m].call is None}
+
+        def fill(member: Member) -> float:
+            return shares[member].load / member.capacity
+
+        def assign(request: Request) -> None:
+            member = min(new, key=fill)
+            new[member].append(request)
+            shares[member].requests[request.ticket] = request
+            shares[member].load += request.job.params.n
+
+        for request in aborted:
+            if any(request.ticket in share.requests for share in shares.values()):
+                continue
+            if request.dropped:
+                self._endings[request] = EngineError("the request was dropped")
+            elif new:
+                # It takes no room, and only an actor can say what its prompt's ids are.
+                assign(request)
+        while self._queue and new and not is_halted and min(map(fill, new)) < _FILL:
+            if not (request := heapq.heappop(self._queue)[-1]).aborted:
+                assign(request)
+        for member, requests in new.items():
+            if (share := shares[member]).requests:
+                jobs = {request.ticket: request.job for request in requests}
+                aborts = {ticket for ticket, one in share.requests.items() if one.aborted}
+                share.call = member.actor.exchange.remote(jobs, aborts)
+                self._shares[member] = share
+
+    def _receive(self, member: Member, result: Progress | Loss) -> None:
         if isinstance(result, Loss):
-            del self._shares[member]
             self._fleet.replace(member, result.cause)
-            self._requeue(share.jobs, result.cause)
+            self._requeue(member, result.cause)
             return
-        self._outputs += result.finished
-        for output in result.finished:
-            del share.jobs[output.index]
+        share = self._shares[member]
+        for ticket, samples in result.samples.items():
+            share.requests[ticket].add(samples)
+        for ticket, ending in result.endings.items():
+            self._endings[share.requests.pop(ticket)] = ending
         share.load, share.call = result.load, None
-        if not share.jobs:
+        if not share.requests:
             del self._shares[member]
 
-    def _requeue(self, jobs: dict[int, Job], cause: BaseException | None) -> None:
-        self._losses.update(jobs.keys())
-        if spent := sorted(i for i in jobs if self._losses[i] > self._fleet.max_retries):
-            tries = self._fleet.max_retries + 1
-            raise EngineError(
-                f"prompts {spent} lost their actor in each of {tries} tries"
-            ) from cause
-        self._queue.extendleft(reversed(jobs.values()))
+    def _enqueue(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            heapq.heappush(self._queue, (request.call.priority, request.ticket, request))
+
+    def _requeue(self, member: Member, cause: BaseException | None) -> None:
+        tries, spent = self._fleet.max_retries + 1, defaultdict[Call, list[Request]](list)
+        for request in self._shares.pop(member).requests.values():
+            request.losses += 1
+            if request.losses < tries:
+                self._enqueue([request])
+            else:
+                spent[request.call].append(request)
+        for requests in spent.values():
+            places = sorted(request.job.index for request in requests)
+            error = EngineError(f"prompts {places} lost their actor in each of {tries} tries")
+            error.__cause__ = cause
+            self._endings |= dict.fromkeys(requests, error)

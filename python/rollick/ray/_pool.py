@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
+import operator
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import ray
+from ray import cloudpickle
 
 from .. import _live_model
 from .._engine import PauseMode, label_of, score_of
+from .._handle import RequestHandle
 from .._native import EngineError, random_seed
 from .._outputs import EngineInfo, RequestOutput, Score, Stats
-from .._params import SamplingParams, params_as_json
-from .._prompts import Prompt, TokenIds, listed
+from .._params import SamplingParams, params_as_json, warn_of_equal_samples
+from .._prompts import Chat, Prompt, TokenIds, listed, warn_of_finished_chats
 from .._tensors import NamedTensors, on_this_stream
 from . import _adapters, _weights
-from ._actor import Job, Source
-from ._dispatch import Dispatch
-from ._fleet import Fleet, outcome
-from ._turns import Turns
+from ._actor import Job, Refusal, Source
+from ._fleet import Fleet, Loss, outcome
+from ._request import Call, PoolHandle, Request
+from ._turns import Turns, every, no
+
+_pickled: Callable[[Any], bytes] = cloudpickle.dumps
 
 # The pool restarts actors itself, and counts on each taking its calls in order.
 _OWN_OPTIONS = {
@@ -38,7 +45,7 @@ _OWN_OPTIONS = {
 
 
 class EnginePool:
-    """`num_actors` engines that give the results of one. Calls from several threads take turns.
+    """`num_actors` engines that give the results of one. Threads may share it.
 
     `model`, `weights` and `settings` are as for `rollick.Engine`; a folder must be on every node.
     `actor_options` go to Ray. A prompt, a change or a restart is tried again `max_retries` times,
@@ -95,7 +102,7 @@ class EnginePool:
         return cls(_live_model.name_of(model), num_actors, weights=model, _files=files, **settings)
 
     def close(self) -> None:
-        """Ends the actors, after any call that another thread has begun. A kept one raises."""
+        """Ends the actors, after another thread's `generate`. Kept calls and handles raise."""
         fleet = self._turns.close()
         if fleet and ray.is_initialized():
             fleet.close()
@@ -143,9 +150,23 @@ class EnginePool:
     @property
     def stats(self) -> list[Stats]:
         """Those of each actor that is serving."""
-        with self._turns.control() as fleet:
-            results = map(outcome, [member.actor.stats.remote() for member in fleet.ready()])
-            return [result for result in results if isinstance(result, Stats)]
+        with self._turns.look() as fleet:
+            calls = [member.actor.stats.remote() for member in fleet.ready()]
+        return [result for result in map(outcome, calls) if isinstance(result, Stats)]
+
+    def encode(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[list[int]]:
+        """As `Engine.encode`. The tokenizer is on the actors, so this waits for one of them."""
+        given, chat = listed(prompts), (tools, chat_template_kwargs, continue_final_message)
+        encoded = self._ask("encode", given, chat)
+        warn_of_finished_chats(given, continue_final_message)
+        return [list(token_ids) for token_ids in encoded]
 
     def generate(
         self,
@@ -161,20 +182,37 @@ class EnginePool:
         **overrides: Any,
     ) -> list[RequestOutput]:
         """As `Engine.generate`, except that a bad prompt is found only when its turn comes."""
-        # An actor may have no torch to unpickle a tensor with.
-        plain = listed(prompts)
-        each = map(_seeded, params_as_json(params, overrides, len(plain)))
-        jobs = [Job(index, *pair) for index, pair in enumerate(zip(plain, each, strict=True))]
-        options = {
-            "request": {"priority": priority, "cache_salt": cache_salt, "adapter": adapter},
-            "chat": {
-                "tools": tools,
-                "chat_template_kwargs": chat_template_kwargs,
-                "continue_final_message": continue_final_message,
-            },
-        }
-        with self._turns.sampling(adapter) as fleet:
-            return Dispatch(fleet, jobs, options).run(self._turns.give_way)
+        chat = tools, chat_template_kwargs, continue_final_message
+        call = Call(adapter, operator.index(priority), blocks=True)
+        requests = _requests(prompts, params, overrides, call, cache_salt, chat)
+        try:
+            self._turns.start(requests)
+            outputs = [request.output for request in requests]
+            done, _ = futures.wait(outputs, return_when=futures.FIRST_EXCEPTION)
+            return [output.result() for output in outputs if output in done]
+        finally:
+            self._turns.abort(requests, drop=True)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        adapter: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        **overrides: Any,
+    ) -> RequestHandle:
+        """As `Engine.submit`, except that it is the handle that raises for a bad prompt."""
+        chat = tools, chat_template_kwargs, continue_final_message
+        call = Call(adapter, operator.index(priority), blocks=False)
+        [request] = _requests([prompt], params, overrides, call, cache_salt, chat)
+        handle = PoolHandle(request, self._turns.abort)
+        self._turns.start([request])
+        return handle
 
     def score(
         self, token_id_lists: Iterable[TokenIds], top_k: int = 0, *, adapter: str | None = None
@@ -189,7 +227,7 @@ class EnginePool:
         self, weights: NamedTensors | Any, *, version: str | int | None = None
     ) -> None:
         """As `Engine.update_weights`, on every actor or on none. Replacements get it too."""
-        with self._turns.control() as fleet:
+        with self._turns.change(every) as (fleet, _):
             fleet.update(_weights.store(weights), label_of(version), _live_model.is_model(weights))
 
     async def update_weights_async(
@@ -202,45 +240,88 @@ class EnginePool:
         self, name: str, source: str | os.PathLike[str] | NamedTensors | Any, config: Any = None
     ) -> str:
         """As `Engine.load_adapter`, on every actor or on none. Only the caller needs the folder."""
-        with self._turns.control() as fleet:
-            self._refuse_if_kept(name)
+        with self._changing_adapter(name) as fleet:
             fleet.load_adapter(name, _adapters.store(source, config))
             return fleet.status.adapters[name]
 
     def unload_adapter(self, name: str) -> None:
-        with self._turns.control() as fleet:
-            self._refuse_if_kept(name)
+        with self._changing_adapter(name) as fleet:
             fleet.unload_adapter(name)
 
     def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
-        """As `Engine.pause`. `mode` says what happens to a call that another thread has begun."""
-        with self._turns.halting(mode) as fleet:
-            if mode == "wait" and self._turns.call is not None:
+        """As `Engine.pause`. `mode` says what happens to the requests that came before it."""
+        with self._turns.halting(mode) as (fleet, is_kept):
+            if is_kept:
                 raise EngineError("a kept call cannot be waited for; let it go on, or abort it")
             fleet.pause(mode, clear_cache)
 
     def resume(self) -> None:
-        with self._turns.control() as fleet:
+        with self._turns.change(no) as (fleet, _):
             fleet.resume()
 
     def sleep(self, level: Literal[1, 2] = 1, mode: PauseMode = "wait") -> None:
         """As `Engine.sleep`. Level 2 also lets go of the updates in the object store."""
         if level not in (1, 2):
             raise ValueError(f"level must be 1 or 2, got {level!r}")
-        with self._turns.halting(mode) as fleet:
+        with self._turns.halting(mode) as (fleet, _):
             fleet.sleep(level, mode)
 
     def wake_up(self) -> None:
-        with self._turns.control() as fleet:
+        with self._turns.change(no) as (fleet, _):
             fleet.wake_up()
 
     def _open(self) -> Fleet:
         return self._turns.fleet
 
-    def _refuse_if_kept(self, adapter: str) -> None:
-        """The call's prompts that no actor has yet would find another adapter, or none."""
-        if (call := self._turns.call) is not None and call.adapter == adapter:
-            raise EngineError(f"a kept call is using adapter {adapter!r}; use another name")
+    @contextlib.contextmanager
+    def _changing_adapter(self, name: str) -> Iterator[Fleet]:
+        """A request that no actor has yet would find another adapter, or none."""
+        with self._turns.change(lambda call: call.adapter == name) as (fleet, is_kept):
+            if is_kept:
+                raise EngineError(f"a kept call is using adapter {name!r}; use another name")
+            yield fleet
+
+    def _encode_turn(self, opening: str, turn: str, last: int) -> list[int]:
+        return list(self._ask("encode_turn", opening, turn, last))
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        """Calls a method that any actor can answer."""
+        for _ in range(self._open().max_retries + 1):
+            with self._turns.look() as fleet:
+                member = fleet.ready()[0]
+                call = getattr(member.actor, method).remote(*args)
+            if isinstance(result := outcome(call), Refusal):
+                raise result.error
+            if not isinstance(result, Loss):
+                return result
+            with self._turns.look() as fleet:
+                if member in fleet.members:
+                    fleet.replace(member, result.cause)
+        raise EngineError(f"an actor was lost in each try of {method}") from result.cause
+
+
+def _requests(
+    prompts: Iterable[Prompt],
+    params: SamplingParams | Iterable[SamplingParams] | None,
+    overrides: Mapping[str, Any],
+    call: Call,
+    cache_salt: str | None,
+    chat: Chat,
+) -> list[Request]:
+    # An actor may have no torch to unpickle a tensor with.
+    given = listed(prompts)
+    each = params_as_json(params, overrides, len(given))
+    pickles = [_pickled(prompt) for prompt in given]
+    options = {"priority": call.priority, "cache_salt": cache_salt, "adapter": call.adapter}
+    shared = _pickled((chat, options))
+    warn_of_finished_chats(given, continues=chat[2])
+    warn_of_equal_samples(
+        [([hash(one)], fields) for one, fields in zip(pickles, each, strict=True)]
+    )
+    return [
+        Request(call, Job(index, _seeded(fields), prompt, shared))
+        for index, (prompt, fields) in enumerate(zip(pickles, each, strict=True))
+    ]
 
 
 def _seeded(params_json: str) -> SamplingParams:

@@ -1,146 +1,241 @@
-"""Decides which thread may use the fleet.
+"""Decides who may use the fleet, and when a request may start.
 
-Calls go in the order they came, passing only those that cannot go yet. A pause or a sleep also
-passes the sampling calls that have not begun.
+One thread has the fleet at a time. While there are requests, a thread of the pool's own takes short
+turns to exchange work with the actors. Turns go in the order they came, passing only those that
+cannot go yet.
 
-One sampling call is in progress at a time. Between its exchanges it gives way to a pause or a sleep
-that keeps it, and it is then left aside until the pool can sample again.
+A change, such as an update, may wait for requests that came before it. Those that come after it are
+held until it is done, so that a steady stream of them cannot keep it waiting.
 """
 
+import atexit
 import contextlib
+import itertools
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import get_args
 
+import ray
+
 from .._engine import PauseMode
 from .._native import EngineError
+from ._actor import Ended
+from ._dispatch import Dispatch
 from ._fleet import Fleet
+from ._request import Call, Request
+
+_CLOSED = "the pool is closed"
 
 
-@dataclass(frozen=True)
-class Call:
-    adapter: str | None
+def every(_: Call) -> bool:
+    return True
+
+
+def no(_: Call) -> bool:
+    return False
+
+
+@dataclass(eq=False)
+class _Turn:
+    ticket: int
+    is_due: Callable[[int], bool]
+    """Takes the ticket."""
+    is_change: bool
 
 
 class Turns:
     def __init__(self, fleet: Fleet) -> None:
-        self.call: Call | None = None
-        """The one in progress. During another thread's turn, it is being kept."""
         self._fleet = fleet
         self._closed = False
         self._changed = threading.Condition()
-        self._holder: int | None = None
-        # For each thread that waits, oldest first, whether it could go now.
-        self._queue: list[Callable[[], bool]] = []
-        # What each pause or sleep that waits, or has the turn, wants done with a sampling call.
-        self._wanted: list[PauseMode] = []
+        self._tickets = itertools.count()
+        # Those that wait and the one that has the fleet, oldest first.
+        self._turns: list[_Turn] = []
+        self._holder: _Turn | None = None
+        # By ticket, oldest first: every request that is not over, and those of them that are held.
+        self._open: dict[int, Request] = {}
+        self._held: dict[int, Request] = {}
+        # For the next round.
+        self._admitted: list[Request] = []
+        self._aborts = deque[Request]()
+        # Aborted, and not yet over.
+        self._aborted: dict[int, Request] = {}
 
     @property
     def fleet(self) -> Fleet:
         if self._closed:
-            raise EngineError("the pool is closed")
+            raise EngineError(_CLOSED)
         return self._fleet
 
-    def close(self) -> Fleet | None:
+    def start(self, requests: list[Request]) -> None:
+        with self._changed:
+            is_held = not self._closed and any(turn.is_change for turn in self._turns)
+            if not is_held and (refusal := self._refusal()):
+                raise EngineError(refusal)
+            # First, so that Ctrl-C cannot leave requests with no thread. It waits for the lock.
+            if self not in _serving:
+                threading.Thread(target=self._serve, name="rollick-pool", daemon=True).start()
+            for request in requests:
+                request.ticket = next(self._tickets)
+                self._open[request.ticket] = self._held[request.ticket] = request
+            if not is_held:
+                self._admit()
+            self._changed.notify_all()
+
+    def abort(self, requests: Iterable[Request], drop: bool) -> None:
+        """The garbage collector may call this in the middle of any other method."""
+        with self._changed:
+            for request in requests:
+                if self._open.get(request.ticket) is request:
+                    request.dropped |= drop
+                    self._aborts.append(request)
+                    self._changed.notify_all()
+
+    def close(self, waits: bool = True) -> Fleet | None:
         """The fleet, which is now the caller's alone. None if it was closed before."""
-        with contextlib.suppress(EngineError), self.control() as fleet:
+        with (
+            contextlib.suppress(EngineError),
+            self.change(lambda call: waits and call.blocks) as (fleet, _),
+            self._changed,
+        ):
             self._closed = True
+            self._end(dict.fromkeys(self._open.values(), EngineError(_CLOSED)))
             return fleet
         return None
 
     @contextlib.contextmanager
-    def control(self) -> Iterator[Fleet]:
-        """A turn between sampling calls, or while one is kept."""
-        try:
-            self._take(lambda: self.call is None or self._halted())
+    def look(self) -> Iterator[Fleet]:
+        """A turn that leaves the pool's state alone, and so need not wait for any request."""
+        with self._turn(lambda _: True, is_change=False):
             yield self.fleet
-        finally:
-            with self._changed:
-                self._release()
 
     @contextlib.contextmanager
-    def halting(self, mode: PauseMode) -> Iterator[Fleet]:
-        """A turn for a pause or a sleep. Sampling calls that have not begun wait for it."""
+    def change(self, waits_for: Callable[[Call], bool]) -> Iterator[tuple[Fleet, bool]]:
+        """A turn after the earlier requests of such calls, or while a pause or a sleep keeps them.
+
+        It gives the fleet, and whether any is being kept.
+        """
+
+        def is_due(ticket: int) -> bool:
+            return self._is_halted() or not self._any_before(ticket, waits_for)
+
+        with self._turn(is_due) as ticket:
+            with self._changed:
+                is_kept = self._any_before(ticket, waits_for)
+            yield self.fleet, is_kept
+
+    @contextlib.contextmanager
+    def halting(self, mode: PauseMode) -> Iterator[tuple[Fleet, bool]]:
+        """A `change` for a pause or a sleep, which aborts, awaits or keeps earlier requests."""
         if mode not in get_args(PauseMode):
             raise ValueError(f"mode must be abort, wait or keep, got {mode!r}")
-        with self._changed:
-            self._wanted.append(mode)
-            self._changed.notify_all()
-        try:
-            self._take(
-                lambda: self.call is None or mode == "keep" or (mode == "wait" and self._halted())
-            )
-            yield self.fleet
-        finally:
-            with self._changed:
-                self._wanted.remove(mode)
-                self._release()
+        if mode == "abort":
+            with self._turn(lambda ticket: not self._any_before(ticket, every), aborts=True):
+                yield self.fleet, False
+        else:
+            with self.change(every if mode == "wait" else no) as turn:
+                yield turn
 
     @contextlib.contextmanager
-    def sampling(self, adapter: str | None) -> Iterator[Fleet]:
-        """A turn for a sampling call, which must `give_way` before each exchange."""
-        call = Call(adapter)
+    def _turn(
+        self, is_due: Callable[[int], bool], is_change: bool = True, aborts: bool = False
+    ) -> Iterator[int]:
+        def is_next() -> bool:
+            due = (one for one in self._turns if self._closed or one.is_due(one.ticket))
+            return self._holder is None and next(due, None) is turn
+
+        turn = _Turn(0, is_due, is_change)
         try:
-            # Behind a kept call, one that is to be refused hears of it at once.
-            self._take(lambda: not self._wanted and (self.call is None or bool(self._refusal())))
-            if refusal := self._refusal():
-                raise EngineError(refusal)
-            self.call = call
-            yield self.fleet
+            with self._changed:
+                turn.ticket = next(self._tickets)
+                self._turns.append(turn)
+                if aborts:
+                    self.abort(self._open.values(), False)
+                self._changed.wait_for(is_next)
+                self._holder = turn
+            yield turn.ticket
         finally:
             with self._changed:
-                if self.call is call:
-                    self.call = None
-                self._release()
-
-    def give_way(self) -> bool:
-        """Returns once the call may go on, or must abort: true for that."""
-
-        def may_go_on() -> bool:
-            return "abort" in self._wanted or not ("keep" in self._wanted or self._halted())
-
-        with self._changed:
-            if not may_go_on():
-                self._release()
-                try:
-                    self._take(may_go_on)
-                except BaseException:
-                    # After Ctrl-C, the call still has requests to take back from the actors.
-                    self._take(lambda: True)
-                    raise
-            if self._closed:
-                raise EngineError("the pool is closed")
-            return "abort" in self._wanted
-
-    def _take(self, is_due: Callable[[], bool]) -> None:
-        def is_next() -> bool:
-            first = next((one for one in self._queue if self._closed or one()), None)
-            return self._holder is None and first is is_due
-
-        with self._changed:
-            self._queue.append(is_due)
-            try:
-                self._changed.wait_for(is_next)
-                self._holder = threading.get_ident()
-            finally:
-                self._queue.remove(is_due)
+                self._turns = [one for one in self._turns if one is not turn]
+                if self._holder is turn:
+                    self._holder = None
+                if is_change:
+                    self._admit()
                 self._changed.notify_all()
 
-    def _release(self) -> None:
-        if self._holder == threading.get_ident():
-            self._holder = None
-        self._changed.notify_all()
+    def _any_before(self, ticket: int, counts: Callable[[Call], bool]) -> bool:
+        earlier = itertools.takewhile(lambda one: one.ticket < ticket, self._open.values())
+        return any(counts(request.call) for request in earlier)
 
-    def _halted(self) -> bool:
+    def _admit(self) -> None:
+        """Starts or refuses the held requests that no change comes before."""
+        limit = next((turn.ticket for turn in self._turns if turn.is_change), math.inf)
+        free = list(itertools.takewhile(lambda one: one.ticket < limit, self._held.values()))
+        if refusal := self._refusal():
+            self._end(dict.fromkeys(free, EngineError(refusal)))
+        else:
+            self._admitted += [self._held.pop(request.ticket) for request in free]
+
+    def _end(self, endings: dict[Request, Ended | BaseException]) -> None:
+        for request, ending in endings.items():
+            del self._open[request.ticket]
+            self._held.pop(request.ticket, None)
+            self._aborted.pop(request.ticket, None)
+            request.end(ending)
+
+    def _serve(self) -> None:
+        """Runs rounds until no request is left."""
+
+        def has_work(_: int) -> bool:
+            may_sample = len(self._open) > len(self._held) and not self._is_halted()
+            return may_sample or bool(self._aborts or self._aborted) or not self._open
+
+        with self._changed:
+            if self in _serving:
+                return
+            _serving.add(self)
+        dispatch = Dispatch(self._fleet)
+        while True:
+            with self._turn(has_work, is_change=False):
+                with self._changed:
+                    admitted, self._admitted = self._admitted, []
+                    self._note_aborts()
+                    if not self._open:
+                        _serving.remove(self)
+                        return
+                    aborted = list(self._aborted.values())
+                try:
+                    if not ray.is_initialized():
+                        raise EngineError("Ray has been shut down")
+                    endings = dispatch.run_round(admitted, aborted, self._is_halted())
+                except Exception as error:
+                    if ray.is_initialized():
+                        dispatch.abandon()
+                    with self._changed:
+                        dispatch, self._admitted = Dispatch(self._fleet), []
+                        self._end(dict.fromkeys(self._open.values(), error))
+                else:
+                    with self._changed:
+                        self._end(endings)
+
+    def _note_aborts(self) -> None:
+        while self._aborts:
+            if (request := self._aborts.popleft()).ticket in self._open:
+                request.aborted, self._aborted[request.ticket] = True, request
+                self._held.pop(request.ticket, None)
+
+    def _is_halted(self) -> bool:
         state = self._fleet.state
         return bool(state.pause or state.sleep or not self._fleet.status.fingerprint)
 
     def _refusal(self) -> str | None:
-        """Why a new call is turned away, by the engine's rules."""
+        """Why a new request is turned away, by the engine's rules."""
         state = self._fleet.state
         if self._closed:
-            return "the pool is closed"
+            return _CLOSED
         if state.sleep not in (None, "keep"):
             return "the pool is asleep; wake it up first"
         if state.pause not in (None, "keep"):
@@ -148,3 +243,14 @@ class Turns:
         if not (state.pause or state.sleep or self._fleet.status.fingerprint):
             return "a level 2 sleep dropped the weights, and no update has brought them all back"
         return None
+
+
+# Those whose thread is running.
+_serving = set[Turns]()
+
+
+@atexit.register
+def _stop_serving() -> None:
+    """This runs before Ray's own handler, after which a call to Ray would start a new cluster."""
+    for turns in list(_serving):
+        turns.close(waits=False)

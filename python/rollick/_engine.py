@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypeVar
 
 from . import _adapters, _gpu_update, _live_model, _log, _native
-from ._handle import RequestHandle
+from ._handle import EngineHandle, RequestHandle
 from ._outputs import EngineInfo, RequestOutput, Stats, request_output
 from ._params import SamplingParams, needs_compiling, params_as_json, warn_of_equal_samples
 from ._prompts import Prompt, encode_prompts, is_chat, listed
@@ -231,7 +231,7 @@ class Engine(Scorer):
         encoded = encode_prompts(self._native, [prompt], *chat)
         each, labels = params_as_json(params, overrides, 1), self._labels()
         batch = self._start(encoded, each, priority, cache_salt, adapter, by_sample=True)
-        return RequestHandle(self, batch, json.loads(each[0])["n"], labels)
+        return EngineHandle(self, batch, json.loads(each[0])["n"], labels)
 
     def update_weights(
         self, weights: NamedTensors | Any, *, version: str | int | None = None

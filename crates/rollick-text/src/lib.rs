@@ -10,7 +10,7 @@ mod stream;
 mod tokenizer;
 mod tool_calls;
 
-pub use chat::ChatOptions;
+pub use chat::{ChatOptions, Messages};
 pub use error::TextError;
 pub use guide::{Guides, ToolChoice, tool_grammar};
 pub use reasoning::ReasoningStream;

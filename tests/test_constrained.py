@@ -45,8 +45,9 @@ class Shape(pydantic.BaseModel):
     centre: Point | None
 
 
-class Chain(pydantic.BaseModel):
-    next: "Chain | None"
+class Meeting(pydantic.BaseModel):
+    grade: Literal["A", "B", 3]
+    hours: list[Point] = pydantic.Field(max_length=2)
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +56,18 @@ def server(real_model):
         yield server
 
 
-@pytest.mark.parametrize("schema", [Verdict, Person, Palette, Shape, Chain])
+@pytest.mark.parametrize("schema", [Verdict, Person, Palette, Shape, Meeting])
 def test_parse_gets_a_valid_object_for_each_seed(server, schema):
     messages = [{"role": "user", "content": f"Give an example of a {schema.__name__} in JSON."}]
     with openai.OpenAI(base_url=server.url + "/v1", api_key="unused") as client:
         # Choice i has the seed i. `parse` raises for one that is cut off or invalid.
         reply = client.chat.completions.parse(
-            model="real", messages=messages, response_format=schema, n=SEEDS, seed=0, max_tokens=1024
+            model="real",
+            messages=messages,
+            response_format=schema,
+            n=SEEDS,
+            seed=0,
+            max_tokens=1024,
         )
     assert [choice.seed for choice in reply.choices] == [*range(SEEDS)]
     assert all(isinstance(choice.message.parsed, schema) for choice in reply.choices)

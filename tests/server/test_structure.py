@@ -152,7 +152,7 @@ def test_a_named_tool_is_called_once(chat):
 
 def test_a_strict_tool_may_be_passed_over_and_otherwise_fits(chat):
     # Lures the model into a call where one token opens it.
-    choices = chat(bias={259: 5, ord("{"): 5, EOS: 5}, parallel_tool_calls=False)
+    choices = chat(bias={259: 12, ord("{"): 14, EOS: 12}, parallel_tool_calls=False, n=48)
     names = {checked_names(choice) for choice in choices}
     assert () in names
     assert len(names) > 1 or chat.format.startswith("mistral")
@@ -176,6 +176,27 @@ def test_a_keyword_that_no_grammar_can_express_is_refused_only_in_a_strict_tool(
     with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
         chat(tools=[{"type": "function", "function": function | {"strict": True}}], **ask)
     assert refusal.value.param == "tools"
+    # Where no call is forced, such a tool has always been accepted.
+    chat(tools=[{"type": "function", "function": function | {"strict": True}}], max_tokens=1)
+
+
+def test_arguments_fit_schemas_that_refer_to_themselves_or_combine_keywords(chat):
+    small = {"type": "integer", "minimum": 1, "maximum": 3}
+    properties = {
+        "twin": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
+        "low": small | {"anyOf": [{"type": "integer"}]},
+        "same": {"allOf": [{"$ref": "#/properties/low"}]},
+        "mixed": {"anyOf": [{"const": "a b"}, {"$ref": "#/$defs/small"}, {"type": "null"}]},
+    }
+    schema = {"properties": properties, "required": ["low", "same", "mixed"], "type": "object"}
+    schema["$defs"] = {"small": small}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+    choices = chat(tools=[tool], tool_choice="required", parallel_tool_calls=False, n=32)
+    calls = [json.loads(choice.message.tool_calls[0].function.arguments) for choice in choices]
+    for arguments in calls:
+        jsonschema.validate(arguments, schema)
+    assert any(arguments.get("twin") for arguments in calls)
+    assert {type(arguments["mixed"]) for arguments in calls} == {str, int, type(None)}
 
 
 def test_with_a_reasoning_parser_the_grammar_starts_after_the_thinking(start, tmp_path):
@@ -186,9 +207,17 @@ def test_with_a_reasoning_parser_the_grammar_starts_after_the_thinking(start, tm
         chunks = server.stream(CHAT, body | {"thinking_token_budget": 6})
         forced = [mark for chunk in chunks for mark in chunk["choices"][0]["forced"]]
         free = server.ok(CHAT, body | {"max_tokens": 6})["choices"][0]["token_ids"]
-        ended = server.ok(CHAT, body | {"reasoning_ended": True})["choices"][0]["token_ids"]
-    assert choice["message"]["content"] == "yes"
+        ended = server.ok(CHAT, body | {"reasoning_ended": True})["choices"][0]["message"]
+    assert choice["message"]["content"] == ended["content"] == "yes"
     assert choice["message"]["reasoning"]
     # The prompt's newline is the first of the six.
     assert choice["forced"] == forced == [False] * 5 + [True] * 8 + [False] * 4
-    assert (free[:5], text_of(ended)) == (choice["token_ids"][:5], "yes")
+    assert free[:5] == choice["token_ids"][:5]
+
+
+def test_a_message_that_has_begun_its_answer_cannot_think(start):
+    messages = [*HELLO, {"role": "assistant", "content": "Answer: "}]
+    body = request(CHAT, structured_outputs={"choice": ["yes"]}, logit_bias={ord("<"): 100})
+    with start("--reasoning-parser", "qwen3") as server:
+        reply = server.ok(CHAT, body | {"messages": messages, "continue_final_message": True})
+    assert reply["choices"][0]["message"]["content"] == "yes"

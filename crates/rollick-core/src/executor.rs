@@ -139,7 +139,7 @@ impl SlotInit {
 
     /// The sample's own guide, if its request has one.
     pub fn guide(&self) -> Option<Box<dyn Guide>> {
-        let mut guide = self.selection.guide.clone()?;
+        let mut guide = self.selection.guide.as_ref()?.start();
         self.output.iter().for_each(|&id| guide.advance(id));
         Some(guide)
     }

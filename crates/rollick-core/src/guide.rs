@@ -13,6 +13,10 @@ pub trait Guide: Debug + Send + Sync {
     /// Takes a token that was allowed.
     fn advance(&mut self, id: u32);
 
+    /// A copy for a new sample.
+    fn start(&self) -> Box<dyn Guide>;
+
+    /// A cheaper copy, to try drafts on.
     fn fork(&self) -> Box<dyn Guide>;
 }
 

@@ -207,9 +207,10 @@ pub struct StructuredOutputs {
     /// An object has only the properties that its schema lists, unless the schema says otherwise.
     #[serde(skip_serializing_if = "is_unused")]
     pub disable_additional_properties: bool,
-    /// The model may think first, between `<think>` and `</think>`.
+    /// The model may think first, between `<think>` and `</think>`. By default it may only if it has a
+    /// `thinking_token_budget`.
     #[serde(skip_serializing_if = "is_unused")]
-    pub after_thinking: bool,
+    pub after_thinking: Option<bool>,
     /// This many tokens at the prompt's end are the start of the sample, as after an abort.
     #[serde(skip_serializing_if = "is_unused")]
     pub begun_tokens: u32,

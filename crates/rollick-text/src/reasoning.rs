@@ -40,6 +40,11 @@ impl ReasoningStream {
         Self { state, keeps_tags, space: String::new(), held: String::new() }
     }
 
+    /// Whether all further text is the answer.
+    pub fn is_over(&self) -> bool {
+        self.state == State::Answer
+    }
+
     /// The thinking and the answer that `text` settles. With `last`, nothing is held back.
     pub fn push(&mut self, text: &str, last: bool) -> (String, String) {
         let (mut thinking, mut answer) = (String::new(), String::new());

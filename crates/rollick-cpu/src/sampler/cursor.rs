@@ -23,12 +23,12 @@ impl Cursor {
         let mut cursor = Self {
             selection: init.selection.clone(),
             noise: Noise::new(init.seed, init.prompt.iter().copied()),
-            guide: init.selection.guide.clone(),
+            guide: None,
             generated: 0,
             seen: penalized.map(|&id| (id, 0)).collect(),
         };
         init.output.iter().for_each(|&id| cursor.advance(id));
-        cursor
+        Self { guide: init.guide(), ..cursor }
     }
 
     /// How many more tokens the sample may have.

@@ -162,7 +162,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
     // As with OpenAI, a named tool is called once.
     let is_named = tool_choice.is_some_and(|choice| choice.is_object());
     let parallel = parallel_tool_calls != Some(false) && !is_named;
-    let calls = format.map(|format| (&**tokenizer, Calls { format, tools, is_required, parallel }));
+    let calls = format.map(|format| Calls { tokenizer, format, tools, is_required, parallel });
     let grammar_field = Structure::take(fields)?.apply(app, &mut params, calls, fields)?;
     let tools = format.map(|format| (format, tools.into()));
     let thinking = match (app.config.reasoning_parser, include_reasoning) {
@@ -178,9 +178,18 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
 
     let continues = conversation.continues();
     let token_ids = conversation.encode(app, &messages, fields)?;
+    let mut begun = begun(tokenizer, &token_ids, messages.last().filter(|_| continues))?;
+    // The grammar and the reader must agree on where the answer starts.
+    if let Some(own) = &mut params.structured_outputs {
+        if ReasoningStream::new(&begun, false).is_over() {
+            own.after_thinking = Some(false);
+        } else if own.after_thinking == Some(false) && !begun.is_empty() {
+            begun += ReasoningStream::TAGS[1];
+        }
+    }
     let rules = Rules {
         thinking,
-        begun: begun(tokenizer, &token_ids, messages.last().filter(|_| continues))?,
+        begun,
         tools,
         max_calls: if parallel { usize::MAX } else { 1 },
         streams: envelope.streams(),

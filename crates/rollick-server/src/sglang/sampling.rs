@@ -80,7 +80,7 @@ impl Sampling {
         let default = SamplingParams::default();
         let [json, regex, grammar] = [given.json_schema, given.regex, given.ebnf]
             .map(|text| text.filter(|text| !text.is_empty()));
-        let after_thinking = app.config.reasoning_parser.is_some();
+        let after_thinking = app.config.reasoning_parser.map(|_| true);
         let structured_outputs =
             (json.is_some() || regex.is_some() || grammar.is_some()).then(|| StructuredOutputs {
                 json,

@@ -1,6 +1,6 @@
 //! The ways in which a request asks for constrained output.
 
-use rollick_core::{SamplingParams, StructuredOutputs};
+use rollick_core::{Request, SamplingParams, StructuredOutputs};
 use rollick_text::{Tokenizer, ToolChoice, ToolFormat, tool_grammar};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -43,10 +43,40 @@ struct JsonSchema {
 
 /// The tools that a chat reply may call.
 pub(crate) struct Calls<'a> {
+    pub tokenizer: &'a Tokenizer,
     pub format: ToolFormat,
     pub tools: &'a [Value],
     pub is_required: bool,
     pub parallel: bool,
+}
+
+impl Calls<'_> {
+    fn structure(
+        &self,
+        tools: &[Value],
+        choice: ToolChoice,
+    ) -> Result<StructuredOutputs, ApiError> {
+        let grammar = tool_grammar(self.tokenizer, self.format, tools, choice, self.parallel)
+            .map_err(|problem| ApiError::bad_request("tools", &problem))?;
+        Ok(StructuredOutputs { grammar: Some(grammar), ..Default::default() })
+    }
+
+    /// Some SDKs mark every tool as strict, so one that no grammar can hold must not shut them out.
+    fn as_strict_as_can_be(&self, app: &App, fields: &mut Fields) -> Option<StructuredOutputs> {
+        let compiled = |tools: &[Value]| {
+            let structured_outputs = Some(self.structure(tools, ToolChoice::Auto).ok()?);
+            let params = SamplingParams { structured_outputs, ..Default::default() };
+            app.engine.check(Request::new(vec![0], params.clone())).ok()?;
+            params.structured_outputs
+        };
+        compiled(self.tools).or_else(|| {
+            fields.ignore("tools.function.strict".into());
+            let mut tools = self.tools.to_vec();
+            let marks = tools.iter_mut().filter_map(|tool| tool.pointer_mut("/function/strict"));
+            marks.for_each(|strict| *strict = false.into());
+            compiled(&tools)
+        })
+    }
 }
 
 impl Structure {
@@ -60,7 +90,7 @@ impl Structure {
         self,
         app: &App,
         params: &mut SamplingParams,
-        calls: Option<(&Tokenizer, Calls)>,
+        calls: Option<Calls>,
         fields: &mut Fields,
     ) -> Result<&'static str, ApiError> {
         let schema = match self.response_format {
@@ -68,50 +98,44 @@ impl Structure {
             Some(ResponseFormat::JsonObject) => Some(json!({"type": "object"})),
             Some(ResponseFormat::JsonSchema { json_schema }) => Some(json_schema.schema),
         };
-        let calls = calls.filter(|(_, calls)| {
-            let is_strict = calls.tools.iter().any(|tool| tool["function"]["strict"] == true);
-            // A caller's own grammar decides whether there can be calls.
-            calls.is_required
-                || schema.is_some()
-                || is_strict && params.structured_outputs.is_none()
-        });
         let conflict =
             |other| ApiError::bad_request("structured_outputs", &format!("cannot go with {other}"));
-        let mut source = "structured_outputs";
-        let mut may_think = app.config.reasoning_parser.is_some();
-        match (&mut params.structured_outputs, schema, calls) {
-            (_, None, None) => {}
+        let is_strict = |tool: &Value| tool["function"]["strict"] == true;
+        // Calls are looked for after the thinking, even where that stays in the content.
+        let (source, structure, may_think) = match (params.structured_outputs.take(), schema, calls)
+        {
             (Some(_), Some(_), _) => return Err(conflict("response_format")),
-            (Some(_), None, Some(_)) => return Err(conflict("a tool_choice that forces a call")),
-            (own @ None, Some(schema), None) => {
-                *own = Some(StructuredOutputs {
-                    json: Some(schema.to_string()),
-                    ..Default::default()
-                });
-                source = "response_format";
+            (Some(_), None, Some(Calls { is_required: true, .. })) => {
+                return Err(conflict("a tool_choice that forces a call"));
             }
-            (own @ None, schema, Some((tokenizer, calls))) => {
-                let choice = match (calls.is_required, &schema) {
-                    (true, _) => ToolChoice::Required,
-                    (false, Some(schema)) => ToolChoice::AutoOrJson(schema),
-                    (false, None) => ToolChoice::Auto,
-                };
-                if calls.is_required && schema.is_some() {
+            (None, schema, Some(calls @ Calls { is_required: true, .. })) => {
+                if schema.is_some() {
                     fields.ignore("response_format".into());
                 }
-                let grammar =
-                    tool_grammar(tokenizer, calls.format, calls.tools, choice, calls.parallel)
-                        .map_err(|problem| ApiError::bad_request("tools", &problem))?;
-                *own = Some(StructuredOutputs { grammar: Some(grammar), ..Default::default() });
-                source = "tools";
-                // Calls are looked for after the thinking even where that stays in the content.
-                may_think |= matches!(choice, ToolChoice::Auto)
-                    || calls.is_required && tokenizer.has_thinking_tags();
+                let structure = calls.structure(calls.tools, ToolChoice::Required)?;
+                ("tools", Some(structure), calls.tokenizer.has_thinking_tags())
             }
-        }
-        if let Some(own) = &mut params.structured_outputs {
-            own.after_thinking |= may_think && self.reasoning_ended != Some(true);
-        }
+            (None, Some(schema), Some(calls)) => (
+                "tools",
+                Some(calls.structure(calls.tools, ToolChoice::AutoOrJson(&schema))?),
+                false,
+            ),
+            (None, Some(schema), None) => {
+                let json = Some(schema.to_string());
+                ("response_format", Some(StructuredOutputs { json, ..Default::default() }), false)
+            }
+            (None, None, Some(calls)) if calls.tools.iter().any(is_strict) => {
+                ("tools", calls.as_strict_as_can_be(app, fields), true)
+            }
+            // A caller's own grammar decides whether there can be calls.
+            (own, None, _) => ("structured_outputs", own, false),
+        };
+        let may_think = may_think || app.config.reasoning_parser.is_some();
+        params.structured_outputs = structure.map(|own| {
+            let by_request = self.reasoning_ended.filter(|&ended| ended).map(|_| false);
+            let after_thinking = by_request.or(own.after_thinking).or(may_think.then_some(true));
+            StructuredOutputs { after_thinking, ..own }
+        });
         Ok(source)
     }
 }

@@ -14,6 +14,10 @@ use super::gbnf;
 use super::vocabulary::Vocabulary;
 
 const MAX_BYTES: usize = 256 << 10;
+/// The cost of a regex can grow with the square of its length.
+const MAX_REGEX_BYTES: usize = 8 << 10;
+/// Each may take much memory.
+const COMPILES_AT_A_TIME: usize = 4;
 const CACHED_GRAMMARS: usize = 64;
 /// llguidance recurses along a chain of rules. Only the pages that it touches take memory.
 const STACK_BYTES: usize = 256 << 20;
@@ -27,6 +31,7 @@ pub(super) struct Compiler {
     factory: ParserFactory,
     /// Only requests for one grammar wait for each other.
     cache: Mutex<LruCache<String, Compiled>>,
+    lanes: [Mutex<()>; COMPILES_AT_A_TIME],
 }
 
 impl Compiler {
@@ -34,18 +39,25 @@ impl Compiler {
         let vocabulary = Arc::new(vocabulary);
         let mut factory =
             ParserFactory::new_simple(&(vocabulary.clone() as TokEnv)).map_err(brief)?;
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { vocabulary, factory, cache: Mutex::new(LruCache::new(CACHED_GRAMMARS)) })
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        // The work for one mask, of which the defaults deny some plain regexes enough.
+        (limits.step_lexer_fuel, limits.step_max_items) = (2_000_000, 1_000_000);
+        let cache = Mutex::new(LruCache::new(CACHED_GRAMMARS));
+        Ok(Self { vocabulary, factory, cache, lanes: Default::default() })
     }
 
     /// It shares no state with another request's, so a grammar that fails midway fails only its own.
     pub fn matcher(&self, structure: &StructuredOutputs) -> Result<Matcher, String> {
-        let own = StructuredOutputs { after_thinking: false, begun_tokens: 0, ..structure.clone() };
+        let own = StructuredOutputs { after_thinking: None, begun_tokens: 0, ..structure.clone() };
         let texts = [&own.json, &own.regex, &own.grammar, &own.whitespace_pattern];
         let texts = texts.into_iter().flatten().chain(own.choice.iter().flatten());
         let bytes: usize = texts.map(|text| text.len().max(1)).sum();
         if bytes > MAX_BYTES {
             return Err(format!("has {bytes} bytes, and the limit is {MAX_BYTES}"));
+        }
+        if own.regex.as_ref().is_some_and(|regex| regex.len() > MAX_REGEX_BYTES) {
+            return Err(format!("has a regex of over {MAX_REGEX_BYTES} bytes"));
         }
         let key = serde_json::to_string(&own).expect("it is plain data");
         let compiled = {
@@ -55,6 +67,8 @@ impl Compiler {
             compiled
         };
         let compile = || {
+            let free = self.lanes.iter().find_map(|lane| lane.try_lock().ok());
+            let _lane = free.or_else(|| self.lanes[bytes % COMPILES_AT_A_TIME].lock().ok());
             thread::scope(|scope| {
                 let builder = thread::Builder::new().stack_size(STACK_BYTES);
                 let thread = builder.spawn_scoped(scope, || self.compile(&own));
@@ -76,7 +90,10 @@ impl Compiler {
 
 /// llguidance's errors may quote all of a grammar.
 pub(super) fn brief(error: impl ToString) -> String {
-    error.to_string().trim().chars().take(400).collect()
+    let message = error.to_string().replace("<non-verbose/>", "");
+    let message = message.replace("NoExtensionBias", "no token can go on to a match");
+    let cause = if message.starts_with("panic") { message.lines().next() } else { None };
+    cause.unwrap_or(&message).trim().chars().take(400).collect()
 }
 
 fn source(structure: &StructuredOutputs) -> Result<TopLevelGrammar, String> {
@@ -120,9 +137,7 @@ pub(super) fn with_options(schema: Value, options: &StructuredOutputs) -> Result
         Value::Object(_) => schema,
         _ => return Err("has a schema that is not an object".into()),
     };
-    if options.disable_additional_properties {
-        close_objects(&mut schema);
-    }
+    adjust(&mut schema, options.disable_additional_properties)?;
     let mut own = match (options.disable_any_whitespace, options.whitespace_pattern.as_deref()) {
         (true, Some(_)) => {
             return Err("has both disable_any_whitespace and a pattern for it".into());
@@ -138,26 +153,35 @@ pub(super) fn with_options(schema: Value, options: &StructuredOutputs) -> Result
     Ok(schema)
 }
 
-fn close_objects(schema: &mut Value) {
+/// Refuses the numbers that llguidance would change. With `closes`, objects get only their listed
+/// properties.
+fn adjust(schema: &mut Value, closes: bool) -> Result<(), String> {
+    let listed = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
+    if let Some(number) = listed.filter_map(Value::as_f64).find(|own| own.abs() >= 2f64.powi(53)) {
+        return Err(format!(
+            "lists the number {number:e}, and a grammar keeps only those under 2^53"
+        ));
+    }
+    if schema["multipleOf"].as_f64().is_some_and(|step| step > 1e8) {
+        return Err("has a multipleOf of over 1e8".into());
+    }
+    let mut required = schema["required"].as_array().into_iter().flatten().flat_map(Value::as_str);
+    let lists_all = required.all(|name| schema["properties"].get(name).is_some());
     let Value::Object(keywords) = schema else {
-        return schema.as_array_mut().into_iter().flatten().for_each(close_objects);
+        return schema.as_array_mut().into_iter().flatten().try_for_each(|own| adjust(own, closes));
     };
-    if keywords.contains_key("properties") || keywords.contains_key("patternProperties") {
+    // The parts of an `allOf` list only some of the properties each.
+    let closes = closes && !keywords.contains_key("allOf");
+    if closes && lists_all && keywords.contains_key("properties") {
         keywords.entry("additionalProperties").or_insert(false.into());
     }
-    for (keyword, value) in keywords {
-        match keyword.as_str() {
-            "properties" | "patternProperties" | "$defs" | "definitions" => {
-                value
-                    .as_object_mut()
-                    .into_iter()
-                    .flat_map(|all| all.values_mut())
-                    .for_each(close_objects);
-            }
-            "items" | "prefixItems" | "additionalProperties" | "anyOf" | "oneOf" | "allOf" => {
-                close_objects(value);
-            }
-            _ => {}
+    keywords.iter_mut().try_for_each(|(keyword, value)| match (keyword.as_str(), value) {
+        ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(all)) => {
+            all.values_mut().try_for_each(|own| adjust(own, closes))
         }
-    }
+        ("items" | "prefixItems" | "additionalProperties" | "anyOf" | "oneOf" | "allOf", own) => {
+            adjust(own, closes)
+        }
+        _ => Ok(()),
+    })
 }

@@ -6,6 +6,7 @@ mod sample;
 mod thinking;
 mod tools;
 mod vocabulary;
+mod xml;
 
 use std::sync::{Arc, OnceLock};
 
@@ -59,7 +60,7 @@ impl Guides {
 
         let vocabulary = compiler.vocabulary.clone();
         let budget = params.thinking_token_budget;
-        let thinks = budget.is_some() || structure.is_some_and(|own| own.after_thinking);
+        let thinks = structure.and_then(|own| own.after_thinking).unwrap_or(budget.is_some());
         let thinking = if thinks { Thinking::after(before, &vocabulary) } else { Thinking::Over };
         let rules = Rules {
             vocabulary,

@@ -77,7 +77,9 @@ impl SampleGuide {
         self.thinking = before.advance(vocabulary.bytes(id));
         match (before, self.thinking, &mut self.matcher) {
             (Thinking::Open { .. }, ..) => {}
-            (_, Thinking::Open { .. }, matcher) => matcher.clone_from(grammar),
+            (_, Thinking::Open { .. }, matcher) => {
+                *matcher = grammar.as_ref().map(Matcher::deep_clone)
+            }
             (.., Some(matcher)) => {
                 let ends = endings.contains(&id) && matcher.is_accepting().unwrap_or(false);
                 if ends && matcher.is_stopped() {
@@ -173,6 +175,12 @@ impl Guide for SampleGuide {
     fn advance(&mut self, id: u32) {
         self.generated += 1;
         self.follow(id);
+    }
+
+    /// With a lexer of its own. Its siblings would otherwise change how much work a mask takes, and so
+    /// whether that passes the limit.
+    fn start(&self) -> Box<dyn Guide> {
+        Box::new(Self { matcher: self.matcher.as_ref().map(Matcher::deep_clone), ..self.clone() })
     }
 
     fn fork(&self) -> Box<dyn Guide> {

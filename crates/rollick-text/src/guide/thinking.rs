@@ -34,7 +34,7 @@ impl Thinking {
         };
         let take = |state: Self, &id: &u32| vocabulary.bytes(id).iter().fold(state.counted(), read);
         match turn.iter().fold(Self::START, take) {
-            open @ Self::Open { .. } => open,
+            open @ Self::Open { .. } if !only_names_the_tag(turn, vocabulary) => open,
             _ => Self::START,
         }
     }
@@ -72,6 +72,17 @@ impl Thinking {
             Self::Open { .. } | Self::Over => Self::Over,
         }
     }
+}
+
+/// Whether the last opening tag is in the middle of a sentence, as in an instruction.
+fn only_names_the_tag(turn: &[u32], vocabulary: &Vocabulary) -> bool {
+    let bytes: Vec<u8> = turn.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect();
+    String::from_utf8_lossy(&bytes).rsplit_once(ReasoningStream::TAGS[0]).is_some_and(
+        |(before, after)| {
+            let in_sentence = |last: char| last.is_alphanumeric() || ",\"'`(".contains(last);
+            before.trim_end_matches(' ').ends_with(in_sentence) && !after.trim().is_empty()
+        },
+    )
 }
 
 impl Tokenizer {

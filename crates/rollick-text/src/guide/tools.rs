@@ -1,15 +1,14 @@
 //! A grammar for tool calls, in the format that [`ToolCallStream`](crate::ToolCallStream) reads back.
 
 use rollick_core::StructuredOutputs;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::grammar::{literal, with_options};
+use super::xml;
 use crate::{Tokenizer, ToolFormat};
 
 const TEXT: &str = "/(?s:.*)/";
 const SPACE: &str = r"/[ \n]{1,4}/?";
-/// How many references and alternatives of one XML parameter are followed.
-const MAX_ALTERNATIVES: usize = 256;
 
 /// What a reply may be.
 #[derive(Clone, Copy)]
@@ -34,6 +33,7 @@ pub fn tool_grammar(
     let tag =
         |text| tokenizer.special_token_id(text).map_or(literal(text), |id| format!("<[{id}]>"));
     let mut rules = Rules(Vec::new());
+    let free_text = rules.add("[lazy]", format!("{TEXT} {}", literal(xml::CLOSE)));
     let mut calls = Vec::new();
     for function in tools.iter().map(|tool| tool.get("function").unwrap_or(tool)) {
         let name = function["name"].as_str().ok_or("has a tool with no name")?;
@@ -50,7 +50,7 @@ pub fn tool_grammar(
                 format!("{} {} %json {schema}", literal(name), tag("[ARGS]"))
             }
             ToolFormat::QwenXml => {
-                let parameters = rules.xml_parameters(&schema).map_err(in_tool)?;
+                let parameters = xml::parameters(&schema, &free_text).map_err(in_tool)?;
                 format!(
                     r#"{} {parameters} "</function>""#,
                     literal(&format!("<function={name}>\n"))
@@ -123,68 +123,5 @@ impl Rules {
         let name = format!("rule{}", self.0.len());
         self.0.push(format!("{name}{attributes}: {body}"));
         name
-    }
-
-    /// In the schema's order.
-    fn xml_parameters(&mut self, root: &Value) -> Result<String, String> {
-        if let Some(keyword) =
-            ["$ref", "anyOf", "oneOf", "allOf"].iter().find(|k| root.get(k).is_some())
-        {
-            return Err(format!("has {keyword} in place of its parameters, and XML calls cannot"));
-        }
-        let mut all = String::new();
-        for (name, schema) in root["properties"].as_object().into_iter().flatten() {
-            let value = self.xml_value(schema, root)?;
-            let mut required = root["required"].as_array().into_iter().flatten();
-            let times = if required.any(|own| own == name) { "" } else { "?" };
-            all += &format!(
-                r#"({} ({value}) "\n"){times} "#,
-                literal(&format!("<parameter={name}>\n"))
-            );
-        }
-        Ok(all)
-    }
-
-    /// A string is written bare, and any other value as JSON. The closing tag is part of it.
-    fn xml_value(&mut self, schema: &Value, root: &Value) -> Result<String, String> {
-        let close = literal("\n</parameter>");
-        let (mut forms, mut left) = (Vec::new(), vec![schema.clone()]);
-        for _ in 0..MAX_ALTERNATIVES {
-            let Some(schema) = left.pop() else { return Ok(forms.join(" | ")) };
-            let pointer = schema["$ref"].as_str().and_then(|own| own.strip_prefix('#'));
-            let listed = schema.get("const").map(std::slice::from_ref);
-            if let Some(pointer) = pointer {
-                left.push(root.pointer(pointer).ok_or(format!("has no #{pointer}"))?.clone());
-            } else if let Some(others) = schema["anyOf"].as_array().or(schema["oneOf"].as_array()) {
-                left.extend(others.iter().cloned());
-            } else if let Some(values) = listed.or(schema["enum"].as_array().map(Vec::as_slice)) {
-                let text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
-                forms.extend(values.iter().map(|value| literal(&(text(value) + "\n</parameter>"))));
-            } else if let Some(types) = schema["type"].as_array() {
-                left.extend(types.iter().map(|kind| {
-                    let mut one = schema.clone();
-                    one["type"] = kind.clone();
-                    one
-                }));
-            } else if schema["type"] == "string" || schema.get("type").is_none() {
-                let is_strict = root["x-guidance"]["lenient"] == false;
-                let mut bounds =
-                    ["pattern", "format", "minLength", "maxLength", "allOf"].into_iter();
-                if let Some(keyword) = bounds.find(|k| is_strict && schema.get(k).is_some()) {
-                    return Err(format!(
-                        "is strict, and XML calls cannot hold a string to {keyword}"
-                    ));
-                }
-                // It takes in every other form.
-                return Ok(self.add("[lazy]", format!("{TEXT} {close}")));
-            } else {
-                let shared = ["$defs", "definitions", "x-guidance"].into_iter();
-                let shared = shared.filter_map(|key| Some((key.into(), root.get(key)?.clone())));
-                let own = schema.as_object().cloned().unwrap_or_default();
-                let whole = Value::from(Map::from_iter(own.into_iter().chain(shared)));
-                forms.push(format!("%json {whole} {close}"));
-            }
-        }
-        Err(format!("has a parameter with over {MAX_ALTERNATIVES} alternatives"))
     }
 }

@@ -70,6 +70,32 @@ fn each_kind_of_grammar_gives_its_whole_language_and_nothing_else() {
 }
 
 #[test]
+fn a_recursive_grammar_takes_just_its_own_texts() {
+    let engine = folder().engine();
+    let gbnf = |text: &str| json!({"grammar": text});
+    let sums = "root ::= e \"\\n\"\ne ::= n | \"(\" e \")\" ws\nn ::= [0-9] ws\nws ::= [ \\n]*";
+    let names = "root ::= name \"_id\" | \"(\" root \")\"\nname ::= [a-z_]+";
+    let tags = "root ::= \"<a>\" 1st \"</a>\" root?\n1st ::= .* \"c\"{0} \"d\"+?";
+    let chain = json!({"type": "object", "properties": {"a": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}});
+    for (structure, text, is_whole) in [
+        (gbnf(sums), "1\n", true),
+        (gbnf(sums), "(1 )\n\n", true),
+        (gbnf(sums), "(1\n", false),
+        (gbnf(names), "(user_id)", true),
+        (gbnf(names), "user_i", false),
+        (gbnf(tags), "<a>é\n</a><a></a>", true),
+        (json!({"json": chain}), r#"{"a": {"a": null}}"#, true),
+        (json!({"json": chain}), r#"{"a": {"a": null}"#, false),
+    ] {
+        let mut params = SamplingParams { return_sampling_mask: true, ..held_to(structure, 1) };
+        params.structured_outputs.as_mut().unwrap().begun_tokens = text.len() as u32;
+        params.max_tokens = Some(1);
+        let mask = &sample(&engine, &ids(text), params)[0].tokens[0].mask;
+        assert_eq!(mask.contains(&EOS), is_whole, "{text}");
+    }
+}
+
+#[test]
 fn processed_logprobs_and_masks_describe_the_grammar_and_raw_ones_do_not() {
     let engine = folder().engine();
     let params = SamplingParams {
@@ -169,7 +195,8 @@ fn a_budget_forces_the_closing_tag_and_marks_it() {
     // The thinking in the prompt counts, and so does the start of a tag that the model wrote itself.
     for (prompt, budget, free, tag) in [
         ("<think>", 4, 4, "</think>"),
-        ("Say </think> or <think>\nab", 4, 1, "</think>"),
+        ("Say </think>. AI: <think>\nab", 4, 1, "</think>"),
+        ("Use <think> tags.", 0, 14, ""),
         ("<think>a</th", 0, 0, "ink>"),
         ("<think></think>", 0, 14, ""),
     ] {
@@ -234,7 +261,7 @@ fn masks_that_leave_no_token_fail_their_own_request() {
 #[test]
 fn a_bad_grammar_is_refused_with_its_cause() {
     let engine = folder().engine();
-    let chain = (0..12_000).map(|rule| format!("a{rule} ::= a{}\n", rule + 1)).collect::<String>();
+    let chain = (0..990).map(|rule| format!("a{rule} ::= a{}\n", rule + 1)).collect::<String>();
     let refs =
         (0..5000).map(|own| (format!("a{own}"), json!({"$ref": format!("#/$defs/a{}", own + 1)})));
     for (structure, words) in [
@@ -244,7 +271,11 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         (json!({"regex": "(a"}), "unclosed group"),
         (json!({"regex": "a", "disable_any_whitespace": true}), "no JSON"),
         (json!({"regex": "a".repeat(300_000)}), "the limit is 262144"),
-        (json!({"regex": "(".repeat(100_000)}), "cannot be compiled"),
+        (json!({"regex": "(".repeat(8000)}), "cannot be compiled"),
+        (json!({"regex": "a?".repeat(20_000)}), "over 8192 bytes"),
+        (json!({"json": {"enum": [9007199254740993u64]}}), "2^53"),
+        (json!({"json": {"$ref": "#"}}), "no token can go on"),
+        (json!({"grammar": format!("root ::= {}", "(".repeat(99_000))}), "nests over"),
         (json!({"json": "{"}), "not JSON"),
         (json!({"json": "[".repeat(100_000)}), "recursion limit"),
         (json!({"json": {"type": "array", "uniqueItems": true}}), "uniqueItems"),
@@ -257,14 +288,15 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         (json!({"grammar": "start: nothing"}), "nothing"),
         (json!({"grammar": "root ::= nothing"}), "no rule \"nothing\""),
         (json!({"grammar": "root ::= \"a\"\nb ::= \"b"}), "line 2"),
-        (json!({"grammar": format!("root ::= a0\n{chain}a12000 ::= )")}), "cannot be compiled"),
+        (json!({"grammar": format!("root ::= a0\n{chain}a990 ::= )")}), "stray `)` in line 992"),
     ] {
         let error = engine.check(Request::new(vec![1], held_to(structure, 1))).unwrap_err();
         assert_eq!(error.param, "structured_outputs");
         assert!(error.problem.contains(words) && error.problem.len() < 600, "{words}: {error}");
     }
     // Whether or not so long a chain is taken, it must not overflow a stack.
-    let long = json!({"grammar": format!("root ::= a0\n{chain}a12000 ::= \"a\"")});
+    let chain = (0..12_000).map(|rule| format!("A{rule}: A{}\n", rule + 1)).collect::<String>();
+    let long = json!({"grammar": format!("start: A0\n{chain}A12000: \"a\"")});
     _ = engine.check(Request::new(vec![1], held_to(long, 1)));
     assert_eq!(texts(&engine, held_to(json!({"regex": "a"}), 1)), ["a".into()].into());
 }

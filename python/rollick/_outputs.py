@@ -108,7 +108,7 @@ class EngineInfo:
 
 @dataclass(frozen=True)
 class Stats:
-    """Three gauges as of the last step, then counters since the start."""
+    """Three gauges as of the last step, then figures since the start."""
 
     running: int
     waiting: int
@@ -124,6 +124,39 @@ class Stats:
     prefix_cache_hits: int
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    finished_samples: int = 0
+    """Samples that stopped or were cut off. The figures down to `logprob_sum` are of these."""
+    finished_tokens: int = 0
+    cut_samples: int = 0
+    duplicate_samples: int = 0
+    """Those with the very tokens of an earlier sample of the same request."""
+    median_length: int = 0
+    p95_length: int = 0
+    max_length: int = 0
+    logprob_sum: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    preemption_seconds: float = 0.0
+    """Computing again what a sample lost when it was preempted, or to a pause or a sleep."""
+    tail_seconds: float = 0.0
+    """Decoding the last few samples of a batch. It is no part of `decode_seconds`."""
+
+    @property
+    def mean_length(self) -> float:
+        return self.finished_tokens / max(self.finished_samples, 1)
+
+    @property
+    def cut_share(self) -> float:
+        return self.cut_samples / max(self.finished_samples, 1)
+
+    @property
+    def duplicate_share(self) -> float:
+        return self.duplicate_samples / max(self.finished_samples, 1)
+
+    @property
+    def mean_logprob(self) -> float:
+        """Of a token."""
+        return self.logprob_sum / max(self.finished_tokens, 1)
 
 
 def completion(fields: dict[str, Any], labels: Mapping[str, str]) -> Completion:

@@ -11,6 +11,7 @@ mod output;
 mod pending;
 mod results;
 mod state;
+mod totals;
 mod transcript;
 mod worker;
 
@@ -28,3 +29,4 @@ pub use pending::{AbortHandle, Pending, Streaming};
 pub use rollick_model::{
     DType, DeviceTensor, Intake, IntakeStream, NamedTensor, PatchedCheckpoint,
 };
+pub use totals::{SampleTotals, TimeSpent};

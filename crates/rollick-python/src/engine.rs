@@ -73,13 +73,34 @@ impl Engine {
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let stats = self.open()?.stats();
+        let engine = self.open()?;
+        let (stats, totals, time) = (engine.stats(), engine.sample_totals(), engine.time_spent());
         let dict = fields!(py, stats => [
             running, waiting, kv_blocks_held, kv_blocks_touched, graph_steps, eager_steps,
             computed_tokens, prompt_tokens, generated_tokens, preemptions, prefix_cache_queries,
             prefix_cache_hits, drafted_tokens
         ])?;
         dict.set_item("accepted_tokens", stats.accepted_tokens.iter().sum::<u64>())?;
+        for (name, count) in [
+            ("finished_samples", totals.samples),
+            ("finished_tokens", totals.tokens),
+            ("cut_samples", totals.cut),
+            ("duplicate_samples", totals.duplicates),
+            ("median_length", totals.length_percentile(50).into()),
+            ("p95_length", totals.length_percentile(95).into()),
+            ("max_length", totals.length_percentile(100).into()),
+        ] {
+            dict.set_item(name, count)?;
+        }
+        for (name, sum) in [
+            ("logprob_sum", totals.logprob_sum),
+            ("prefill_seconds", time.prefill.as_secs_f64()),
+            ("decode_seconds", time.decode.as_secs_f64()),
+            ("preemption_seconds", time.preemption.as_secs_f64()),
+            ("tail_seconds", time.tail.as_secs_f64()),
+        ] {
+            dict.set_item(name, sum)?;
+        }
         Ok(dict)
     }
 

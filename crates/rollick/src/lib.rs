@@ -77,6 +77,7 @@ pub use rollick_engine::{
     LoraLimits, Observer, PauseMode, PauseRules, Pending, RequestOutput, RoutedExperts, Routing,
     SampleReport, SleepLevel, Status, Streaming, WakeTags, WeightSpan, WeightUpdate, random_seed,
 };
+pub use rollick_engine::{SampleTotals, TimeSpent};
 pub use rollick_model::{
     DType, DeviceTensor, Intake, IntakeStream, LoraError, LoraFiles, ModelError, NamedTensor,
     WeightError,

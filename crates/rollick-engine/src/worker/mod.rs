@@ -1,22 +1,27 @@
 //! The engine's thread.
 
+mod census;
 mod operations;
+mod stopwatch;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use rollick_core::{ExecutorError, RequestId, Scheduler, Stats, ValidRequest};
 use rollick_model::{Digests, ModelExecutor, Schema};
 
+use self::census::Census;
 use self::operations::Operations;
 pub(crate) use self::operations::{Done, Operation};
+use self::stopwatch::Stopwatch;
 use crate::holds::{Holds, Outcome};
 use crate::results::{Open, Results};
 use crate::state::{Event, State};
-use crate::{EngineError, Observer, PauseRules, Setup, Status};
+use crate::{EngineError, Observer, PauseRules, SampleTotals, Setup, Status, TimeSpent};
 
 pub(crate) enum Command {
     Submit {
@@ -40,6 +45,8 @@ pub(crate) enum Command {
 #[derive(Default)]
 pub(crate) struct Board {
     pub stats: Stats,
+    pub samples: SampleTotals,
+    pub time: TimeSpent,
     pub status: Status,
     pub digests: Arc<Digests>,
     /// Why a new request would be refused.
@@ -71,6 +78,8 @@ pub(crate) struct Worker {
     /// number of the last operation before it.
     held: BTreeMap<RequestId, (u64, Arc<ValidRequest>)>,
     held_samples: usize,
+    census: Census,
+    stopwatch: Stopwatch,
     board: SharedBoard,
 }
 
@@ -89,6 +98,8 @@ impl Worker {
             operations: Operations::default(),
             held: BTreeMap::new(),
             held_samples: 0,
+            census: Census::default(),
+            stopwatch: Stopwatch::default(),
             board,
         };
         worker.identify_weights();
@@ -115,6 +126,7 @@ impl Worker {
     /// Does what is due, and then one step. False if there was none to do.
     fn turn(&mut self) -> Result<bool, ExecutorError> {
         self.operate()?;
+        let started = Instant::now();
         self.plan()?;
         if !self.scheduler.awaits_output() && self.operations.will_drop_kv() {
             // Its requests cannot run, and may lack only the blocks of exports that it will drop.
@@ -123,7 +135,12 @@ impl Worker {
         }
         let busy = self.scheduler.awaits_output();
         if busy {
-            self.scheduler.update(self.executor.collect()?, &mut self.results);
+            let output = self.executor.collect()?;
+            self.scheduler.update(output, &mut self.census.before(&mut self.results));
+            self.stopwatch.collected(started.elapsed());
+        }
+        if self.scheduler.is_idle() {
+            self.stopwatch.idle();
         }
         self.deliver();
         Ok(busy)
@@ -131,8 +148,9 @@ impl Worker {
 
     fn plan(&mut self) -> Result<(), ExecutorError> {
         while !self.frozen()
-            && let Some(plan) = self.scheduler.schedule(&mut self.results)
+            && let Some(plan) = self.scheduler.schedule(&mut self.census.before(&mut self.results))
         {
+            self.stopwatch.planned(&plan, &self.scheduler.stats());
             self.executor.submit(&plan)?;
         }
         Ok(())
@@ -166,6 +184,7 @@ impl Worker {
             return open.refuse(refusal);
         }
         self.results.open(id, open);
+        self.census.open(id, request.n);
         if self.holds_requests() {
             self.held_samples += request.n as usize;
             self.held.insert(id, (self.operations.accepted, request));
@@ -201,14 +220,17 @@ impl Worker {
             self.scheduler.add(id, &request);
         }
         self.results.holds.revoke_import(id, &mut self.scheduler);
-        self.scheduler.abort(id, &mut self.results);
+        self.scheduler.abort(id, &mut self.census.before(&mut self.results));
     }
 
     fn deliver(&mut self) {
         let mut stats = self.scheduler.stats();
         stats.waiting += self.held_samples;
         // Before the replies, so that a caller with an answer sees counters that include it.
-        self.board.lock().stats = stats;
+        let mut board = self.board.lock();
+        (board.stats, board.time) = (stats, self.stopwatch.spent);
+        self.census.report(&mut board.samples);
+        drop(board);
         self.results.deliver();
     }
 }

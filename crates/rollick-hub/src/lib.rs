@@ -8,21 +8,14 @@ use std::sync::Once;
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
 
-/// The folder of the model in the cache that Python uses, or why there is none.
-pub fn fetch(owner: &str, name: &str) -> Result<PathBuf, String> {
-    const FILES: [&str; 10] = [
-        // So that an adapter is refused as one.
-        "adapter_config.json",
-        "config.json",
-        "generation_config.json",
-        "model*.safetensors",
-        "model.safetensors.index.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "chat_template.jinja",
-        "additional_chat_templates/*.jinja",
-    ];
+/// The folder in the cache that Python uses, with the files that match `patterns`; or why there is
+/// none. With `cached_only`, the Hub is not asked.
+pub fn fetch(
+    owner: &str,
+    name: &str,
+    patterns: &[&str],
+    cached_only: bool,
+) -> Result<PathBuf, String> {
     let explain = |error| match error {
         HFError::RepoNotFound { .. }
         | HFError::RevisionNotFound { .. }
@@ -34,7 +27,7 @@ pub fn fetch(owner: &str, name: &str) -> Result<PathBuf, String> {
     };
     let repository = HFClientSync::new().map_err(explain)?.model(owner, name);
     let snapshot = |local_files_only| {
-        let files = FILES.map(String::from).to_vec();
+        let files = patterns.iter().map(|&pattern| pattern.to_owned()).collect::<Vec<_>>();
         repository
             .snapshot_download()
             .allow_patterns(files)
@@ -42,6 +35,9 @@ pub fn fetch(owner: &str, name: &str) -> Result<PathBuf, String> {
             .progress(Notice(format!("{owner}/{name}"), Once::new()))
             .send()
     };
+    if cached_only {
+        return snapshot(true).map_err(|_| "it is not cached".into());
+    }
     let offline = std::env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
     if offline {

@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -10,8 +12,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 /// How many bad rows or differing lines are named. More would only bury the first.
 pub const MAX_REPORTS: usize = 20;
 
-/// How often progress is logged where there is no terminal to draw on.
-const LOG_INTERVAL: Duration = Duration::from_secs(60);
+/// Where there is no terminal to draw on, progress is logged at gaps that double from the first of
+/// these to the second.
+const LOG_GAPS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(60)];
 
 /// Prints a line. A reader that has left, as `head` does, changes no exit status.
 pub fn print(line: impl Display) -> Result<()> {
@@ -26,6 +29,16 @@ pub fn count(n: u64, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
 }
 
+/// "12.5%". Only none is "0%", and only all is "100%".
+pub fn percent(share: f64) -> String {
+    match 100.0 * share {
+        whole @ (0.0 | 100.0) => format!("{whole}%"),
+        ..0.1 => "<0.1%".into(),
+        99.9.. => ">99.9%".into(),
+        percent => format!("{percent:.1}%"),
+    }
+}
+
 /// "96 tokens in 1.20 s (80 tokens/s)".
 pub fn rate(tokens: u64, elapsed: Duration) -> String {
     let seconds = elapsed.as_secs_f64();
@@ -36,27 +49,35 @@ pub fn rate(tokens: u64, elapsed: Duration) -> String {
 /// A progress bar on a terminal, and a line now and then in a log. Dropping it clears the bar.
 pub struct Progress {
     bar: ProgressBar,
-    what: &'static str,
-    logged: Instant,
+    /// Dropping the sender ends the thread.
+    logger: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
 impl Progress {
     /// For work that has nothing to count.
     pub fn waiting(what: &'static str) -> Self {
         Self::new(ProgressBar::no_length(), "{spinner} {msg} [{elapsed}]", what)
+            .logged(|bar| format!("{} for {} s", bar.message(), bar.elapsed().as_secs()))
     }
 
     /// `what` follows the count, as in "12 rows checked".
     pub fn spinner(what: &'static str) -> Self {
         Self::new(ProgressBar::no_length(), "{spinner} {human_pos} {msg} [{elapsed}]", what)
+            .logged(|bar| format!("{} {}", bar.position(), bar.message()))
     }
 
-    pub fn bar(what: &'static str, done: u64, total: u64) -> Self {
+    /// `detail` ends each line of the log.
+    pub fn bar(
+        what: &'static str,
+        done: u64,
+        total: u64,
+        detail: impl Fn() -> String + Send + 'static,
+    ) -> Self {
         let template = "{wide_bar} {human_pos}/{human_len} {msg} [{elapsed}, {eta} left]";
         let progress = Self::new(ProgressBar::new(total).with_position(done), template, what);
         // The work of an earlier run says nothing about this one's speed.
         progress.bar.reset_eta();
-        progress
+        progress.logged(move |bar| format!("{}/{total} {what}; {}", bar.position(), detail()))
     }
 
     fn new(bar: ProgressBar, template: &str, what: &'static str) -> Self {
@@ -65,20 +86,40 @@ impl Progress {
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(250));
         }
-        Self { bar, what, logged: Instant::now() }
+        Self { bar, logger: None }
+    }
+
+    /// A thread logs the lines, since the count may stand still for minutes.
+    fn logged(mut self, line: impl Fn(&ProgressBar) -> String + Send + 'static) -> Self {
+        self.logger = self.bar.is_hidden().then(|| {
+            let ((alive, ended), bar) = (mpsc::channel(), self.bar.clone());
+            let log = move || {
+                let [mut gap, longest] = LOG_GAPS;
+                while ended.recv_timeout(gap) == Err(RecvTimeoutError::Timeout) {
+                    tracing::info!("{}", line(&bar));
+                    gap = longest.min(2 * gap);
+                }
+            };
+            (alive, thread::spawn(log))
+        });
+        self
     }
 
     pub fn advance(&mut self) {
         self.bar.inc(1);
-        if self.bar.is_hidden() && self.logged.elapsed() >= LOG_INTERVAL {
-            self.logged = Instant::now();
-            let total = self.bar.length().map(|total| format!("/{total}")).unwrap_or_default();
-            tracing::info!("{}{total} {}", self.bar.position(), self.what);
-        }
     }
 
     /// Prints a line without tearing the bar.
     pub fn print(&self, line: impl Display) -> Result<()> {
         self.bar.suspend(|| print(line))
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if let Some((alive, thread)) = self.logger.take() {
+            drop(alive);
+            _ = thread.join();
+        }
     }
 }

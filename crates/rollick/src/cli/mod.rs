@@ -7,8 +7,10 @@ mod console;
 mod generate;
 mod lines;
 mod replay;
+mod report;
 mod rollout;
 mod serve;
+mod summary;
 mod window;
 
 use std::ffi::OsString;
@@ -26,6 +28,7 @@ Examples:
   rollick generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?' -n 4
   rollick generate MODEL --input prompts.jsonl --output rollouts.jsonl -n 8 --max-tokens 512
   rollick replay MODEL rollouts.jsonl
+  rollick report rollouts.jsonl --html report.html
   rollick bench MODEL
   rollick serve MODEL --port 8000";
 
@@ -37,6 +40,8 @@ enum Command {
     Generate(Box<generate::Args>),
     /// Sample a rollout file again and compare the bits
     Replay(replay::Args),
+    /// Show what rollout files hold: lengths, rewards, pass@k, and where two of them part
+    Report(report::Args),
     /// Measure throughput, as a share of this machine's limit
     Bench(bench::Args),
     /// Compile the CUDA kernels, and time each
@@ -63,6 +68,7 @@ pub fn run_with(
     let outcome = match command {
         Command::Generate(args) => generate::run(*args),
         Command::Replay(args) => replay::run(args),
+        Command::Report(args) => report::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Kernels(args) => bench::kernels::run(args),
         Command::Serve(args) => serve::run(*args, jobs),

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::{Adapter, Engine, EngineInfo, Request, SamplingParams, derive_seed};
@@ -14,6 +15,7 @@ use super::{Args, resume, row, sampling};
 use crate::cli::console::{self, Progress, count};
 use crate::cli::lines::Lines;
 use crate::cli::rollout::{self, Origin, Params, Rollout, Run, Sample, VERSION};
+use crate::cli::summary::Summary;
 use crate::cli::{adapters, window};
 
 /// Everything that decides the bytes of the rollout file.
@@ -40,7 +42,7 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     config.precision = rollout::precision(&config, earlier.numerics.as_deref().unwrap_or_default());
     let spool = Output::scratch_file(path)?;
 
-    let engine = window::load(&args.model, config)?;
+    let engine = Arc::new(window::load(&args.model, config)?);
     let adapter = adapters::load(&engine, args.adapter.as_slice())?.pop();
     params.adapter = adapter.as_ref().map(|adapter| adapter.digest().into());
     sampling::check(&params, &engine)?;
@@ -66,9 +68,19 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     write_rest(&engine, &plan, output, done)
 }
 
-fn write_rest(engine: &Engine, plan: &Plan, mut output: Output, done: u64) -> Result<()> {
+fn write_rest(engine: &Arc<Engine>, plan: &Plan, mut output: Output, done: u64) -> Result<()> {
+    let mut summary = Summary::default();
+    if done > 0 {
+        output.lines()?.try_for_each(|line| summary.add(&line?))?;
+    }
     let started = Instant::now();
-    let mut progress = Progress::bar("samples", done, plan.len());
+    // Lines are written in order, so a long sample holds the count still while the work goes on.
+    let watched = engine.clone();
+    let mut progress = Progress::bar("samples", done, plan.len(), move || {
+        let stats = watched.stats();
+        let rate = console::rate(stats.generated_tokens, started.elapsed());
+        format!("{} running, {rate}", stats.running)
+    });
     let mut tokens = 0;
     let jobs =
         plan.groups(done)?.map(|group| group.map(|group| (group.clone(), plan.request(group))));
@@ -80,7 +92,9 @@ fn write_rest(engine: &Engine, plan: &Plan, mut output: Output, done: u64) -> Re
         for (completion, index) in result.completions.iter().zip(samples) {
             let sample = Sample::new(&result, completion, plan.params).with_context(place)?;
             let rollout = Rollout { origin: plan.origin(&prompt, index), sample };
-            output.append(&rollout.to_line().with_context(place)?)?;
+            let line = rollout.to_line().with_context(place)?;
+            output.append(&line)?;
+            summary.add(&line)?;
             tokens += completion.tokens.len() as u64;
             progress.advance();
         }
@@ -90,6 +104,7 @@ fn write_rest(engine: &Engine, plan: &Plan, mut output: Output, done: u64) -> Re
     output.close()?;
     let rate = console::rate(tokens, started.elapsed());
     tracing::info!("wrote {written} to {}: {rate} on {}", path.display(), plan.engine.device);
+    summary.log(engine);
     Ok(())
 }
 

@@ -84,21 +84,25 @@ pub fn opening() -> String {
     format!(r#"{{"version":{VERSION},"run":{{"seed":""#)
 }
 
+pub fn check_version(line: &[u8]) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: Option<u32>,
+    }
+    match parse_part::<Versioned>(line)?.version {
+        Some(VERSION) => Ok(()),
+        Some(version) => bail!(
+            "it has rollout format version {version}, and this release reads version {VERSION}; \
+             upgrade Rollick"
+        ),
+        None => bail!("it is not a rollout: it has no `version`"),
+    }
+}
+
 impl Rollout {
     /// Keys that a user has added are ignored.
     pub fn parse(line: &[u8]) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: Option<u32>,
-        }
-        match parse_part::<Versioned>(line)?.version {
-            Some(VERSION) => {}
-            Some(version) => bail!(
-                "it has rollout format version {version}, and this release reads version \
-                 {VERSION}; upgrade Rollick"
-            ),
-            None => bail!("it is not a rollout: it has no `version`"),
-        }
+        check_version(line)?;
         // In parts, because `flatten` would round the logprobs through f64.
         Ok(Self { origin: parse_part(line)?, sample: parse_part(line)? })
     }
@@ -125,7 +129,7 @@ impl Origin {
     }
 }
 
-fn parse_part<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
+pub fn parse_part<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     ensure!(line.starts_with(b"{"), "it is not a rollout: it is not a JSON object");
     let mut json = serde_json::Deserializer::from_slice(line);
     let part = serde_path_to_error::deserialize(&mut json).map_err(|error| {

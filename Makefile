@@ -6,13 +6,13 @@ CARGO_FLAGS := --locked --workspace --features rollick/cuda-emulator
 
 PINNED_NVRTC = $(shell sed -n 's/^nvidia-cuda-nvrtc==\([0-9]*\.[0-9]*\).*/\1/p' tests/requirements.txt)
 
-.PHONY: test develop package lint format gpu-bundle
+.PHONY: test browser develop package lint format gpu-bundle
 
 # The tests compile the kernels with the NVRTC from PyPI. `auto` must mean the CPU in them.
 test: export LD_LIBRARY_PATH = $(shell echo $(CURDIR)/$(VENV)/lib/python*/site-packages/nvidia/cu13/lib)
 test: export ROLLICK_REQUIRE_NVRTC = 1
 test: export CUDA_VISIBLE_DEVICES =
-test: lint develop $(VENV)/transformers4 $(VENV)/verl $(VENV)/nvrtc13.0
+test: lint develop browser $(VENV)/transformers4 $(VENV)/verl $(VENV)/nvrtc13.0
 	ROLLICK_NVRTC_VERSION=$(PINNED_NVRTC) cargo test $(CARGO_FLAGS)
 	ROLLICK_NVRTC_VERSION=13.0 LD_LIBRARY_PATH=$(CURDIR)/$(VENV)/nvrtc13.0/nvidia/cu13/lib cargo test $(CARGO_FLAGS) --lib -- driver::nvrtc::
 	ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
@@ -34,6 +34,17 @@ develop: $(VENV)/installed
 	cargo build $(CARGO_FLAGS) --all-targets
 	ln -sf $(abspath $(or $(CARGO_TARGET_DIR),target))/debug/librollick_native.so python/rollick/_native.abi3.so
 	echo $(CURDIR)/python > $$(echo $(VENV)/lib/python*/site-packages)/rollick.pth
+
+# The tests of the report page take a Chromium or Chrome on PATH. If there is none, root gets Debian's
+# and anyone else Playwright's own.
+browser: $(VENV)/installed
+	@command -v chromium || command -v google-chrome || command -v chromium-browser || \
+	if [ "$$(id -u)" = 0 ] && grep -qsx ID=debian /etc/os-release; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq -o DPkg::Lock::Timeout=300 --no-install-recommends chromium fonts-dejavu-core; \
+	else \
+		$(BIN)/playwright install --only-shell chromium; \
+	fi
 
 package: $(VENV)/installed
 	$(BIN)/maturin build --release --out dist

@@ -73,6 +73,7 @@ class Attempt:
                 max_tokens=self.turn_tokens - self.tokens,
                 ignore_eos=self.ignore_eos,
                 seed=self.seed,
+                logprobs_mode="scaled",
             )
             [sample] = (await self.handle).completions
             self.episode.add_sample(sample)

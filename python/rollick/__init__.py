@@ -2,12 +2,15 @@
 
 from ._engine import Engine
 from ._episode import Episode
+from ._gap import Experiment, Gap, SampleGap
 from ._handle import RequestHandle
 from ._live_model import base_of, named_weights
 from ._native import VERSION, EngineError, derive_seed, random_seed
+from ._origin import Origin
 from ._outputs import Completion, EngineInfo, RequestOutput, RoutedExperts, Score, Stats, WeightSpan
 from ._params import SamplingParams
 from ._prompts import Prompt
+from ._rollouts import read_rollouts, save_rollouts
 
 __version__ = VERSION
 
@@ -17,10 +20,14 @@ __all__ = [
     "EngineError",
     "EngineInfo",
     "Episode",
+    "Experiment",
+    "Gap",
+    "Origin",
     "Prompt",
     "RequestHandle",
     "RequestOutput",
     "RoutedExperts",
+    "SampleGap",
     "SamplingParams",
     "Score",
     "Stats",
@@ -29,4 +36,6 @@ __all__ = [
     "derive_seed",
     "named_weights",
     "random_seed",
+    "read_rollouts",
+    "save_rollouts",
 ]

@@ -14,6 +14,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypeVar
 
 from . import _adapters, _gpu_update, _live_model, _log, _native
+from ._gap import Gap
 from ._handle import EngineHandle, RequestHandle
 from ._outputs import EngineInfo, RequestOutput, Stats, request_output
 from ._params import SamplingParams, needs_compiling, params_as_json, warn_of_equal_samples
@@ -233,6 +234,24 @@ class Engine(Scorer):
         batch = self._start(encoded, each, priority, cache_salt, adapter, by_sample=True)
         return EngineHandle(self, batch, json.loads(each[0])["n"], labels)
 
+    def compare(
+        self,
+        model: Any,
+        outputs: Iterable[RequestOutput],
+        *,
+        temperature: float | None = None,
+        tolerance: float = 1e-4,
+    ) -> Gap:
+        """How far `model`'s logprobs are from those in `outputs`, and why. See docs/gap.md.
+
+        The trainer is taken to divide its logits by `temperature`, by default the samples' own.
+        A mean gap up to `tolerance` has no cause. Neither the model nor the engine changes.
+        """
+        # It needs torch, which the package does not.
+        from ._compare import compare
+
+        return compare(self, model, outputs, temperature, tolerance)
+
     def update_weights(
         self, weights: NamedTensors | Any, *, version: str | int | None = None
     ) -> None:
@@ -326,7 +345,9 @@ class Engine(Scorer):
     ) -> _native.Batch:
         requests, adapter = list(zip(prompts, params, strict=True)), self._adapter_for(adapter)
         with _log.flushing():
-            batch = self._native.submit(requests, priority, cache_salt, adapter, by_sample)
+            batch = self._native.submit(
+                requests, priority, cache_salt, adapter, by_sample, self._name
+            )
         warn_of_equal_samples(requests)
         return batch
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ._origin import Origin
+
 
 @dataclass(frozen=True)
 class WeightSpan:
@@ -70,6 +72,8 @@ class Completion:
     """Those of `logprob_token_ids` at each position. An id that could not be drawn has -inf."""
     forced: list[bool] | None = None
     """With `thinking_token_budget`, whether the budget forced each token."""
+    origin: Origin | None = field(default=None, compare=False, repr=False, kw_only=True)
+    """The parameters and weights that gave it. `==` skips it."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +183,7 @@ def completion(fields: dict[str, Any], labels: Mapping[str, str]) -> Completion:
     spans = [WeightSpan(labels.get(name, name), *ends) for name, *ends in fields["weight_versions"]]
     experts = fields["routed_experts"] and RoutedExperts(**fields["routed_experts"])
     fields = fields | {"weight_versions": spans, "routed_experts": experts}
+    fields["origin"] = Origin(**fields["origin"])
     return Completion(**fields)
 
 

@@ -25,7 +25,7 @@ from test_handles import (  # noqa: F401
 from tiny_models import HYBRID, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollick import Engine, EngineError, base_of
+from rollick import Engine, EngineError, base_of, save_rollouts
 
 # Ray reads these on import. The first keeps it on loopback; else it finds its address by a route
 # to 8.8.8.8.
@@ -594,3 +594,14 @@ def test_a_pool_that_cannot_start_says_why(folder):
         EnginePool(folder, 1, actor_options={"num_gpus": 1}, start_timeout=0.1)
     with pytest.raises(ValueError, match="max_restarts"):
         EnginePool(folder, 1, actor_options={"max_restarts": 1})
+
+
+def test_its_results_are_saved_and_compared_as_those_of_one_engine(pool, engine, folder, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.get_parameter(NORM).data *= 2
+    for name, sampler in {"pool": pool, "engine": engine}.items():
+        sampler.update_weights(model, version=1)
+        save_rollouts(tmp_path / name, sampler.generate(PROMPTS, logit_bias={5: 1}, **PARAMS))
+    assert (tmp_path / "pool").read_bytes() == (tmp_path / "engine").read_bytes()
+    gap = engine.compare(model, pool.generate(PROMPTS[:2], temperature=0.5, **PARAMS))
+    assert gap.causes == ["logprobs mode"]

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod control;
+mod differences;
 mod engine;
 mod error;
 mod handoff;

@@ -16,7 +16,7 @@ const MAX_THREADS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Digest {
-    dtype: DType,
+    pub dtype: DType,
     hash: u128,
     pub(crate) finite: bool,
 }

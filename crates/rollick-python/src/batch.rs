@@ -12,6 +12,7 @@ use rollick::{AbortHandle, Engine, Event, Request, Streaming};
 use crate::bell::{Bell, Waiters, lock};
 use crate::error::{EngineError, from_engine};
 use crate::fork::ProcessLocal;
+use crate::origin::Origins;
 use crate::output::{Completion, Output, Wanted};
 
 /// A group, or with `by_sample` first each of its samples with its index, and then the rest of it.
@@ -24,7 +25,8 @@ pub enum Item {
 type Items = BoxStream<'static, Result<Item, rollick::EngineError>>;
 
 struct Running {
-    items: Mutex<SelectAll<BoxStream<'static, PyResult<Item>>>>,
+    items: Mutex<SelectAll<BoxStream<'static, PyResult<(usize, Item)>>>>,
+    origins: Origins,
     aborts: Vec<AbortHandle>,
     waiters: Arc<Waiters>,
 }
@@ -33,7 +35,12 @@ struct Running {
 pub struct Batch(ProcessLocal<Running>);
 
 impl Batch {
-    pub fn submit(engine: &Engine, requests: Vec<Request>, by_sample: bool) -> PyResult<Self> {
+    pub fn submit(
+        engine: &Engine,
+        requests: Vec<Request>,
+        origins: Origins,
+        by_sample: bool,
+    ) -> PyResult<Self> {
         let (mut all, mut aborts) = (SelectAll::new(), Vec::new());
         for (index, request) in requests.into_iter().enumerate() {
             let wanted = Wanted::from(&request.params);
@@ -50,9 +57,9 @@ impl Batch {
                     .boxed()
             };
             let named = move |error| EngineError::new_err(format!("prompt {index}: {error}"));
-            all.push(items.map(move |item| item.map_err(named)).boxed());
+            all.push(items.map(move |item| item.map(|item| (index, item)).map_err(named)).boxed());
         }
-        let running = Running { items: Mutex::new(all), aborts, waiters: Arc::default() };
+        let running = Running { items: Mutex::new(all), origins, aborts, waiters: Arc::default() };
         Ok(Self(ProcessLocal::new(running)))
     }
 }
@@ -83,15 +90,27 @@ impl Batch {
     }
 
     /// The next result, if there is one.
-    fn take(&self, py: Python<'_>) -> PyResult<Option<Item>> {
-        py.detach(|| {
-            let running = self.0.get()?;
+    fn take<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let running = self.0.get()?;
+        let next = py.detach(|| {
             let waker = Waker::from(running.waiters.clone());
-            match lock(&running.items).poll_next_unpin(&mut Context::from_waker(&waker)) {
-                Poll::Ready(item) => item.transpose(),
+            let polled = lock(&running.items).poll_next_unpin(&mut Context::from_waker(&waker));
+            match polled {
+                Poll::Ready(item) => item.inspect(|_| running.origins.catch_up()).transpose(),
                 Poll::Pending => Ok(None),
             }
-        })
+        });
+        let Some((index, item)) = next? else { return Ok(None) };
+        let is_sample = matches!(item, Item::Sample(..));
+        let item = item.into_pyobject(py)?;
+        if is_sample {
+            running.origins.stamp(index, &item.get_item(1)?)?;
+        } else {
+            for sample in item.get_item("completions")?.try_iter()? {
+                running.origins.stamp(index, &sample?)?;
+            }
+        }
+        Ok(Some(item))
     }
 
     /// Returns when there may be more to take, or after `seconds`.

@@ -12,6 +12,7 @@ use crate::batch::Batch;
 use crate::device::{DeviceTensor, Intake};
 use crate::error::{EngineError, from_adapter, from_engine, from_load};
 use crate::fork::ProcessLocal;
+use crate::origin::{History, Origins};
 use crate::request::{parse, requests, tokenizer, value_error};
 use crate::tensor::{Tensor, share};
 use crate::wait::{in_background, until_done};
@@ -27,7 +28,7 @@ macro_rules! fields {
 }
 
 #[pyclass(frozen, module = "rollick._native")]
-pub struct Engine(ProcessLocal<Mutex<Option<Arc<rollick::Engine>>>>);
+pub struct Engine(ProcessLocal<Mutex<Option<Arc<rollick::Engine>>>>, Arc<History>);
 
 impl Engine {
     fn open(&self) -> PyResult<Arc<rollick::Engine>> {
@@ -52,7 +53,8 @@ impl Engine {
             Some(tensors) => rollick::load_with_weights(&model, tensors, &config),
             None => rollick::load(&model, &config),
         })?;
-        Ok(Self(ProcessLocal::new(Mutex::new(Some(Arc::new(engine.map_err(from_load)?))))))
+        let engine = Arc::new(engine.map_err(from_load)?);
+        Ok(Self(ProcessLocal::new(Mutex::new(Some(engine))), Arc::default()))
     }
 
     fn close(&self, py: Python<'_>) {
@@ -137,7 +139,8 @@ impl Engine {
         })
     }
 
-    /// Each prompt is its token ids and the JSON of its parameters.
+    /// Each prompt is its token ids and the JSON of its parameters. Results name the `model`.
+    #[allow(clippy::too_many_arguments)]
     fn submit(
         &self,
         py: Python<'_>,
@@ -146,10 +149,13 @@ impl Engine {
         cache_salt: Option<&str>,
         adapter: Option<&str>,
         by_sample: bool,
+        model: &str,
     ) -> PyResult<Batch> {
         let engine = self.open()?;
         let requests = requests(&engine, &prompts, priority, cache_salt, adapter)?;
-        py.detach(move || Batch::submit(&engine, requests, by_sample))
+        let params = prompts.iter().map(|(_, params)| params.as_str());
+        let origins = Origins::new(py, &engine, &self.1, model, &requests, params)?;
+        py.detach(move || Batch::submit(&engine, requests, origins, by_sample))
     }
 
     fn intake(&self) -> PyResult<Option<Intake>> {
@@ -169,7 +175,34 @@ impl Engine {
         let lent = on_device.iter().map(|tensor| tensor.get().0.clone()).collect();
         let control =
             py.detach(|| self.open()?.update_device_weights(update, lent).map_err(from_engine))?;
-        until_done(py, control)
+        let outcome = until_done(py, control);
+        _ = py.detach(|| self.open().map(|engine| self.1.note(&engine)));
+        outcome
+    }
+
+    /// The names of the tensors that are not the engine's, each with the engine's type for it; and
+    /// the fingerprint of `tensors`, if none is missing.
+    fn differences(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Bound<'_, Tensor>>,
+        complete: bool,
+    ) -> PyResult<(BTreeMap<String, &'static str>, Option<String>)> {
+        let tensors = share(&tensors);
+        let (differing, fingerprint) =
+            py.detach(|| self.open()?.differences(tensors, complete).map_err(from_engine))?;
+        Ok((differing.into_iter().map(|(name, dtype)| (name, dtype.name())).collect(), fingerprint))
+    }
+
+    /// As `load_adapter_tensors`, but nothing is loaded.
+    fn adapter_digest(
+        &self,
+        py: Python<'_>,
+        config: &str,
+        tensors: Vec<Bound<'_, Tensor>>,
+    ) -> PyResult<String> {
+        let files = LoraFiles { config: parse(config)?, tensors: share(&tensors) };
+        py.detach(|| self.open()?.adapter_digest(files).map_err(from_adapter))
     }
 
     /// Returns its digest.

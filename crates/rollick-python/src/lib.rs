@@ -11,8 +11,10 @@ mod error;
 mod fork;
 mod groups;
 mod log;
+mod origin;
 mod output;
 mod request;
+mod rollouts;
 mod settings;
 mod tensor;
 mod wait;
@@ -36,6 +38,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::groups::{GroupJob, GroupJobs};
+
+    #[pymodule_export]
+    use crate::rollouts::{RolloutReader, rollout_line};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -126,7 +126,7 @@ class EngineActor:
                 self._engine = Engine(model, weights=weights, **source.settings)
             except _BAD_INPUT as error:
                 return Refusal(error)
-        self._name = source.model
+        self._engine._name = source.model
         return self._status()
 
     def restore(self, state: State, version: str) -> Status:
@@ -279,8 +279,7 @@ class EngineActor:
 
     def _status(self) -> Status:
         engine = self._engine
-        info = dataclasses.replace(engine.info, model=self._name)
-        return Status(info, engine.fingerprint, engine.weight_version, engine.adapters)
+        return Status(engine.info, engine.fingerprint, engine.weight_version, engine.adapters)
 
 
 def _or_refusal(function: Callable[..., T], *args: Any) -> T | Refusal:

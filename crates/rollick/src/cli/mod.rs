@@ -4,6 +4,7 @@ mod adapters;
 mod bench;
 mod completions;
 mod console;
+mod coverage;
 mod export;
 mod generate;
 mod lines;
@@ -26,6 +27,8 @@ pub use rollick_server::collective;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+pub use self::rollout::exchange;
 
 const EXAMPLES: &str = "\
 Examples:

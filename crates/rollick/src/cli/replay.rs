@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::cli::adapters;
 use crate::cli::console::{self, MAX_REPORTS, Progress, count};
+use crate::cli::coverage::Coverage;
 use crate::cli::lines::{Line, Lines};
 use crate::cli::rollout::{self, MAX_LINE_BYTES, Origin, Rollout, Sample};
 use crate::cli::window::{self, Outcome};
@@ -16,6 +17,7 @@ use crate::cli::window::{self, Outcome};
 const EXAMPLES: &str = "\
 Examples:
   rollick replay MODEL rollouts.jsonl
+  rollick replay checkpoints/step-7 training.jsonl --skip-other-weights
   shuf -n 100 rollouts.jsonl | rollick replay MODEL -
 
 Exit status: 0 if every line matches, 1 if one differs, 2 on an error.";
@@ -25,11 +27,14 @@ Exit status: 0 if every line matches, 1 if one differs, 2 on an error.";
 pub struct Args {
     /// A model folder, or a Hugging Face owner/name
     model: String,
-    /// Lines that `rollick generate` wrote, in any order; `-` is stdin
+    /// Lines that `rollick generate` or Python wrote, in any order; `-` is stdin
     rollouts: PathBuf,
     /// The folder of a LoRA adapter that lines were sampled with; repeat the flag for more
     #[arg(long, value_name = "FOLDER")]
     adapter: Vec<PathBuf>,
+    /// Check only the lines that these weights and adapters sampled, and count the others
+    #[arg(long)]
+    skip_other_weights: bool,
     #[command(flatten)]
     engine: EngineConfig,
 }
@@ -59,6 +64,7 @@ pub fn run(args: Args) -> Result<u8> {
         )
     };
     let (mut replayed, mut tokens, mut differing) = (0, 0, 0);
+    let mut coverage = Coverage::default();
     // The lines may be a stream, so the engine starts again at the first that needs another.
     while differing < MAX_REPORTS
         && let Some(first) = jobs.peek()
@@ -73,7 +79,13 @@ pub fn run(args: Args) -> Result<u8> {
             EngineConfig { enable_return_routed_experts: records, precision, ..config.clone() };
         let engine = window::load(&args.model, config)?;
         let adapters = adapters::load(&engine, &args.adapter)?;
-        let served = iter::from_fn(|| jobs.next_if(serves)).map(|job| {
+        let admits = |job: &Result<(u64, Rollout, usize)>| match job {
+            Ok((_, line, _)) => {
+                coverage.admits(line, engine.info(), &adapters, args.skip_other_weights)
+            }
+            Err(_) => true,
+        };
+        let served = iter::from_fn(|| jobs.next_if(serves)).filter(admits).map(|job| {
             let job = job?;
             let request = request(&job.1, &adapters).with_context(|| place(job.0))?;
             Ok((job, request))
@@ -83,7 +95,7 @@ pub fn run(args: Args) -> Result<u8> {
             let ((number, mut stored, _), outcome) = job?;
             stored.restate_stop(engine.tokenizer());
             replayed += 1;
-            tokens += stored.sample.token_ids.len() as u64;
+            tokens += stored.prefix().unwrap_or(stored.sample.token_ids.len()) as u64;
             progress.advance();
             if let Some((kind, what)) = compare(&stored, outcome).with_context(|| place(number))? {
                 let cause = likely_cause(kind, &stored, engine.info());
@@ -96,6 +108,9 @@ pub fn run(args: Args) -> Result<u8> {
         }
     }
 
+    let unchecked = coverage.unchecked();
+    ensure!(replayed > 0, "nothing in {name} can be checked: it has {}", unchecked.join(", and "));
+    unchecked.iter().try_for_each(|what| console::print(format_args!("not checked: {what}")))?;
     let replayed = count(replayed, "line");
     console::print(match differing {
         0 => format!("ok: the same bits in {replayed} ({})", count(tokens, "token")),
@@ -105,7 +120,7 @@ pub fn run(args: Args) -> Result<u8> {
     Ok(u8::from(differing > 0))
 }
 
-fn request(Rollout { origin, sample }: &Rollout, adapters: &[Adapter]) -> Result<Request> {
+fn request(line @ Rollout { origin, sample }: &Rollout, adapters: &[Adapter]) -> Result<Request> {
     let find = |digest: &String| {
         adapters.iter().find(|adapter| adapter.digest() == digest).cloned().with_context(|| {
             format!("it was sampled with the adapter {digest:?}; give its folder as --adapter")
@@ -113,7 +128,8 @@ fn request(Rollout { origin, sample }: &Rollout, adapters: &[Adapter]) -> Result
     };
     let adapter = origin.params.adapter.as_ref().map(find).transpose()?;
     // One token past the stored end shows any difference; a sample that strays need not run on.
-    let enough = u32::try_from(sample.token_ids.len() + 1).unwrap_or(u32::MAX);
+    let enough = line.prefix().unwrap_or(sample.token_ids.len() + 1);
+    let enough = u32::try_from(enough).unwrap_or(u32::MAX);
     let limit = origin.token_limit.min(enough);
     let params = SamplingParams {
         n: 1,
@@ -147,7 +163,16 @@ fn compare(stored: &Rollout, outcome: Outcome) -> Result<Option<(Kind, String)>>
         Err(error) => return Err(error.into()),
     };
     let replayed = Sample::new(&output, &output.completions[0], &stored.origin.params)?;
-    Ok(first_difference(&stored.origin, &stored.sample, &replayed))
+    let Rollout { origin, sample } = stored;
+    Ok(match first_difference(origin, sample, &replayed) {
+        // The replay was stopped where the line's weights were, so the endings say nothing.
+        Some((Kind::Ending, _)) if stored.prefix() == Some(replayed.token_ids.len()) => {
+            routing_difference(origin, sample, &replayed).map(|what| (Kind::Value, what))
+        }
+        // An engine in Python may have had no tokenizer.
+        Some((Kind::Text, _)) if sample.text.is_none() => None,
+        difference => difference,
+    })
 }
 
 fn first_difference(origin: &Origin, old: &Sample, new: &Sample) -> Option<(Kind, String)> {
@@ -260,7 +285,8 @@ fn likely_cause(kind: Kind, Rollout { origin, sample }: &Rollout, engine: &Engin
         )
     } else if origin.fingerprint != engine.initial_fingerprint {
         format!(
-            "other weights (the line is from {}, fingerprint {}, and this model has {})",
+            "other weights (the line is from {}, fingerprint {}, and this model has {}; \
+             --skip-other-weights leaves such lines out)",
             origin.model, origin.fingerprint, engine.initial_fingerprint
         )
     } else if origin.numerics != engine.numerics {

@@ -5,7 +5,7 @@ use crate::workspace::Workspace;
 #[test]
 fn every_command_has_help_with_an_example_of_itself() {
     let workspace = Workspace::new();
-    for command in ["generate", "replay", "export", "bench", "serve", "completions"] {
+    for command in ["generate", "replay", "report", "export", "bench", "serve", "completions"] {
         let help = workspace.run(&format!("{command} --help")).succeeds().stdout;
         let examples = help.split_once("Examples:").unwrap().1;
         assert!(examples.contains(&format!("rollick {command} ")), "{help}");

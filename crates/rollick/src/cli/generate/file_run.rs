@@ -152,6 +152,7 @@ impl Plan<'_> {
             eos_token_ids: self.engine.limits.eos_token_ids.clone(),
             metadata: prompt.metadata.clone(),
             prompt_token_ids: prompt.token_ids.clone(),
+            weight_versions: Vec::new(),
         }
     }
 

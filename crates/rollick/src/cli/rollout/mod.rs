@@ -3,6 +3,7 @@
 //! Every later release must open these files, so the types here are the format's own and not the
 //! library's. A change that an older release would misread needs a new [`VERSION`].
 
+pub mod exchange;
 mod params;
 mod sample;
 mod stop_order;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 pub use self::params::Params;
+use self::sample::FinishReason;
 pub use self::sample::Sample;
 use crate::cli::lines::json_problem;
 use crate::{Device, EngineConfig, Precision};
@@ -41,6 +43,7 @@ pub struct Origin {
     pub sample: u32,
     pub seed: u64,
     pub model: String,
+    /// Of the weights that gave the first token. Empty if Python could not tell which those were.
     pub fingerprint: String,
     pub numerics: String,
     pub params: Params,
@@ -49,6 +52,17 @@ pub struct Origin {
     pub eos_token_ids: Vec<u32>,
     pub metadata: Box<RawValue>,
     pub prompt_token_ids: Vec<u32>,
+    /// Only Python writes them, since the command's weights never change.
+    #[serde(default, deserialize_with = "null_as_empty", skip_serializing_if = "Vec::is_empty")]
+    pub weight_versions: Vec<WeightSpan>,
+}
+
+/// The weights labelled `version` gave tokens `start..end` of the sample.
+#[derive(Serialize, Deserialize)]
+pub struct WeightSpan {
+    pub version: String,
+    pub start: usize,
+    pub end: usize,
 }
 
 /// Tells the lines of one run, and of its shards, from those of any other.
@@ -108,6 +122,16 @@ impl Rollout {
         Ok(Self { origin: parse_part(line)?, sample: parse_part(line)? })
     }
 
+    /// How many of its tokens the weights of `fingerprint` gave, if an update or an abort came
+    /// before the sample's own end.
+    pub fn prefix(&self) -> Option<usize> {
+        let len = self.sample.token_ids.len();
+        match &self.origin.weight_versions[..] {
+            [first, _, ..] if (1..len).contains(&first.end) => Some(first.end),
+            _ => (self.sample.finish_reason == FinishReason::Abort).then_some(len),
+        }
+    }
+
     /// With its newline.
     pub fn to_line(&self) -> Result<Vec<u8>> {
         let mut line = serde_json::to_vec(self)?;
@@ -147,6 +171,11 @@ pub fn parse_part<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     Ok(part)
 }
 
+/// A table tool gives each line the keys of all the others.
+fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<WeightSpan>, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
 fn to_decimal<S: Serializer>(seed: &u64, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(seed)
 }
@@ -159,7 +188,7 @@ fn from_decimal<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Er
 mod tests {
     use proptest::prelude::*;
 
-    use super::sample::{FinishReason, StopReason};
+    use super::sample::StopReason;
     use super::*;
 
     /// Written by the first release. Never regenerate it.

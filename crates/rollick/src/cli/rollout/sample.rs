@@ -52,6 +52,8 @@ pub struct Logprob {
 pub enum FinishReason {
     Stop,
     Length,
+    /// Only Python saves such a sample.
+    Abort,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

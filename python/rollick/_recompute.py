@@ -100,6 +100,13 @@ def _unrounded_buffers(model: Any) -> Iterator[tuple[int, Any]]:
                     yield id(own), value
 
 
+def _to_call(model: Any) -> Any:
+    """DDP's forward pass would wait for other ranks. PEFT's may carry the trainer's autocast."""
+    own = vars(model) | vars(model).get("_modules", {})
+    inner = own.get("module", own.get("_orig_mod"))
+    return model if inner is None else _to_call(inner)
+
+
 class Trainer:
     """`temperature` divides its logits; None is each sample's own."""
 
@@ -108,15 +115,13 @@ class Trainer:
             raise TypeError("give the model itself; for its base, call within disable_adapter()")
         if not is_model(model) or not hasattr(unwrap(model), "get_input_embeddings"):
             raise TypeError(f"expected a transformers model, not {type(model).__name__}")
+        model = _to_call(model)
         for name, weight in model.named_parameters():
             if hasattr(weight, "ds_id") or hasattr(weight, "full_tensor"):
                 raise ValueError(
                     f"{name} is sharded by ZeRO-3 or FSDP, which compare does not support; give it "
                     "a whole copy of the model"
                 )
-        # DDP's forward pass would wait for other ranks. PEFT's may carry the trainer's autocast.
-        while inner := [model._modules[k] for k in ("module", "_orig_mod") if k in model._modules]:
-            model = inner[0]
         self.model, self._temperature = model, temperature
         self._device = unwrap(model).get_input_embeddings().weight.device
         self._unrounded = dict(_unrounded_buffers(model))

@@ -3,12 +3,13 @@
 import copy
 import dataclasses
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from families import FAMILIES
 from lora_models import adapted, train
-from test_live_model import FUSED_AND_ROUTER, process_group  # noqa: F401
+from test_live_model import FUSED_AND_ROUTER, process_group, with_vision_tower  # noqa: F401
 from tiny_models import HYBRID, MIXTURE, randomize, tiny_config
 from transformers import AutoModelForCausalLM
 
@@ -196,6 +197,16 @@ def test_a_trainer_that_was_cast_to_16_bits(family):
     assert "num_experts_per_tok" in vars(model.config) or gap.causes == ["precision"]
 
 
+def test_a_model_with_a_vision_tower():
+    model = with_vision_tower(tied=True).to(torch.bfloat16)
+    with start(model) as engine:
+        groups = sample(engine, n=1)
+        step(model, "model.language_model.norm.weight", size=0.2)
+        gap = engine.compare(model, groups)
+    assert_explained(gap, "stale weights", "precision")
+    assert gap.stale_tensors == [NORM]
+
+
 def test_autocast_around_the_call_or_in_the_forward_method():
     model, autocast = adapted(build()), torch.autocast("cpu", torch.bfloat16)
     with start(model) as engine:
@@ -375,7 +386,9 @@ def test_wrappers_are_seen_through_and_shards_refused(process_group):  # noqa: F
     with start(model) as engine:
         groups = sample(engine)
         wrapped = torch.compile(torch.nn.parallel.DistributedDataParallel(model))
-        assert engine.compare(wrapped, groups) == engine.compare(model, groups)
+        assert engine.compare(SimpleNamespace(module=wrapped), groups) == engine.compare(
+            model, groups
+        )
         with pytest.raises(ValueError, match="sharded by ZeRO-3 or FSDP"):
             engine.compare(torch.distributed.fsdp.fully_shard(build()), groups)
 

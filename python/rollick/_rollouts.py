@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,13 @@ _OF_GROUP = [
     for one in dataclasses.fields(RequestOutput)
     if one.name not in ("index", "completions", "cached_tokens")
 ]
+# A line keeps these in step with the prompt, and has this for a token that was not scored.
+_OF_PROMPT: dict[str, Any] = {
+    "prompt_logprobs": None,
+    "prompt_entropy": None,
+    "prompt_top_logprobs": [],
+    "prompt_token_id_logprobs": [],
+}
 
 
 def save_rollouts(
@@ -142,14 +150,24 @@ def _fields(group: RequestOutput, sample: Completion) -> dict[str, Any]:
         fields["routed_experts"] = sample.routed_experts or []
     if sample.top_logprobs is not None:
         fields["top_logprobs"] = _entries(sample.top_logprobs)
-    if (scored := group.prompt_logprobs) is not None:
-        # A line keeps these in step with the prompt. An abort may have cut them short.
-        cut_short = sample.finish_reason == "abort" and not sample.token_ids
-        unscored = 1 if cut_short else len(group.prompt_token_ids) - len(scored)
-        fields["prompt_logprobs"] = [None] * unscored + scored
-        if group.prompt_top_logprobs is not None:
-            fields["prompt_top_logprobs"] = [[]] * unscored + _entries(group.prompt_top_logprobs)
+    if group.prompt_top_logprobs is not None:
+        fields["prompt_top_logprobs"] = _entries(group.prompt_top_logprobs)
+    _respell(fields, -math.inf, None)
+    for name, blank in _OF_PROMPT.items():
+        if fields[name] is not None:
+            fields[name] = [blank] * _unscored(params) + fields[name]
     return fields
+
+
+def _unscored(params: Mapping[str, Any]) -> int:
+    return 1 + int(params.get("prompt_logprob_start", 0))
+
+
+def _respell(fields: dict[str, Any], old: float | None, new: float | None) -> None:
+    """JSON has no infinity, so a line has null for an id that could not be drawn."""
+    for name in ("token_id_logprobs", "prompt_token_id_logprobs"):
+        if fields.get(name) is not None:
+            fields[name] = [[new if own == old else own for own in row] for row in fields[name]]
 
 
 def _entries(tops: list[dict[int, float]]) -> list[list[dict[str, Any]]]:
@@ -239,6 +257,8 @@ def _output(line: dict[str, Any], extra: dict[str, Any]) -> RequestOutput:
         # What is left of the format's own keys is null.
         extra={key: extra[key] for key in extra if key not in _OF_SAMPLE + _OF_GROUP},
     )
+    _respell(line, None, -math.inf)
+    line |= {name: line[name][_unscored(params) :] for name in _OF_PROMPT if name in line}
     group: dict[str, Any] = {name: line.get(name) for name in _OF_GROUP}
     sample: dict[str, Any] = {name: line.get(name) for name in _OF_SAMPLE}
     sample["weight_versions"] = [WeightSpan(**span) for span in line.get("weight_versions", [])]
@@ -247,11 +267,8 @@ def _output(line: dict[str, Any], extra: dict[str, Any]) -> RequestOutput:
     if "routed_experts" in line:
         start = params.get("routed_experts_prompt_start", 0)
         sample["routed_experts"] = _experts(line["routed_experts"], start)
-    if "prompt_logprobs" in line:
-        unscored = line["prompt_logprobs"].count(None)
-        group["prompt_logprobs"] = line["prompt_logprobs"][unscored:]
-        if "prompt_top_logprobs" in line:
-            group["prompt_top_logprobs"] = _tops(line["prompt_top_logprobs"][unscored:])
+    if "prompt_top_logprobs" in line:
+        group["prompt_top_logprobs"] = _tops(line["prompt_top_logprobs"])
     completions = [Completion(**sample, origin=origin)]
     return RequestOutput(index=line["record"], completions=completions, cached_tokens=0, **group)
 

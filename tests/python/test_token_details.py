@@ -101,3 +101,21 @@ def test_a_file_run_has_pythons_details_and_replays(engine, folder, tmp_path):
     assert replay(line).returncode == 0
     for key in ["entropy", "forced", "token_id_logprobs", "prompt_entropy"]:
         assert f"`{key}` has" in replay(line | {key: line[key][::-1]}).stdout
+
+
+def test_saved_details_read_back_and_replay(engine, folder, tmp_path):
+    outputs = engine.generate(
+        [[*b"Hi <think>"]],
+        n=2,
+        structured_outputs={"json": Verdict, "disable_additional_properties": True},
+        thinking_token_budget=1,
+        return_entropy=True,
+        logprobs_mode="processed",
+        logprob_token_ids=[3],
+        prompt_logprobs=1,
+        prompt_logprob_start=7,
+        prompt_logprob_token_ids=[[1, -1], []],
+    )
+    rollick.save_rollouts(tmp_path / "saved.jsonl", outputs)
+    assert list(rollick.read_rollouts(tmp_path / "saved.jsonl")) == outputs
+    subprocess.run([BINARY, "replay", folder, tmp_path / "saved.jsonl"], check=True)

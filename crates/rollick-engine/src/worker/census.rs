@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hasher};
 
-use rollick_core::{Finish, FinishReason, Hold, NonFinite, RequestId, SampleId, Sink, Token};
+use rollick_core::{Finish, FinishReason, Hold, RequestId, SampleError, SampleId, Selected, Sink};
 
 use crate::SampleTotals;
 use crate::results::Results;
@@ -82,15 +82,15 @@ struct Counted<'a> {
 // A method with a default would otherwise be swallowed here.
 #[deny(clippy::missing_trait_methods)]
 impl Sink for Counted<'_> {
-    fn token(&mut self, sample: SampleId, token: Token) -> Option<String> {
+    fn token(&mut self, sample: SampleId, token: Selected) -> Option<String> {
         let running = self.census.group(sample).running.entry(sample.index).or_default();
         running.length += 1;
-        running.logprob_sum += f64::from(token.logprob);
-        running.tokens.write_u32(token.id);
+        running.logprob_sum += f64::from(token.token.logprob);
+        running.tokens.write_u32(token.token.id);
         self.results.token(sample, token)
     }
 
-    fn finish(&mut self, sample: SampleId, finish: Result<Finish, NonFinite>, cached: usize) {
+    fn finish(&mut self, sample: SampleId, finish: Result<Finish, SampleError>, cached: usize) {
         self.census.finish(sample, finish.as_ref().ok().map(|finish| finish.reason));
         self.results.finish(sample, finish, cached);
     }
@@ -99,7 +99,7 @@ impl Sink for Counted<'_> {
         self.results.admitted(sample);
     }
 
-    fn prompt_token(&mut self, request: RequestId, token: Token) {
+    fn prompt_token(&mut self, request: RequestId, token: Selected) {
         self.results.prompt_token(request, token);
     }
 

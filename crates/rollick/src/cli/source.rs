@@ -29,7 +29,7 @@ pub enum Source {
 
 /// UTF-8, unless the file has invalid bytes.
 pub struct Text {
-    pub reader: Box<dyn BufRead>,
+    pub reader: Box<dyn BufRead + Send>,
     pub encoding: Encoding,
 }
 
@@ -54,7 +54,7 @@ impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         let name = name(path);
         let open = || -> io::Result<_> {
-            let mut reader: Box<dyn Read> =
+            let mut reader: Box<dyn Read + Send> =
                 if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
             let mut magic = take_head(&mut reader, MAGIC_BYTES)?;
             if magic.starts_with(b"\x1f\x8b") {

@@ -75,7 +75,8 @@ fn write(spool: File, shape: Shape, rows: u64, folder: &Path, path: &Path) -> Re
     // Made as any other file is, since a temporary one is for its owner alone.
     let file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
     let mut writer = Writer::new(file.as_file(), shape)?;
-    let mut progress = Progress::bar("rows", 0, rows);
+    let name = path.display().to_string();
+    let mut progress = Progress::bar("rows", 0, rows, move || format!("writing {name}"));
     for line in BufReader::new(spool).lines() {
         writer.push(&line?)?;
         progress.advance();

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from api import CHAT, COMPLETIONS, ROUTES, assert_refused, request, wait_for_requests
-from harness import GENERATE
+from harness import GENERATE, wait_for
 
 MIB = 1 << 20
 CONTEXT = 32_768
@@ -22,6 +22,7 @@ def cap_memory(server, spare):
     mapped = int(re.search(r"VmData:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
     resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
     resource.prlimit(pid, resource.RLIMIT_DATA, (mapped + spare, mapped + spare))
+ENDED = "vllm:e2e_request_latency_seconds_count"
 
 
 @pytest.fixture
@@ -95,10 +96,30 @@ def test_a_queue_full_of_prompt_tokens_refuses_one_more(start_capped):
 
 
 def test_the_results_of_a_prompt_may_not_pass_a_gibibyte(start_capped):
-    body = request(GENERATE, n=MAX_N, max_tokens=64, ignore_eos=True, logprobs=256)
+    wide = {"n": MAX_N, "max_tokens": 64, "logprobs": 256}
     with start_capped(spare=1536 * MIB) as server:
-        assert_refused(server.post(body), 400, None, "1 GiB")
+        # Samples that cannot stop are refused before any work.
+        assert_refused(server.post(request(GENERATE, ignore_eos=True, **wide)), 400, None, "1 GiB")
+        assert server.metrics()["vllm:generation_tokens_total"] == 0
+        assert_refused(server.post(request(GENERATE, **wide)), 400, None, "1 GiB")
         server.generate([1], max_tokens=1)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_results_that_nobody_reads_share_one_budget(start, streams):
+    def wide(n):
+        return request(GENERATE, n=n, max_tokens=64, ignore_eos=True, logprobs=256)
+
+    with start("--max-result-mib", "16") as server:
+        # Each fits alone, and its JSON is more than the sockets hold.
+        with contextlib.ExitStack() as unread:
+            for count in range(1, 4 if streams else 2):
+                unread.enter_context(server.send(GENERATE, wide(80) | {"stream": streams}))
+                wait_for(lambda count=count: server.metrics()[ENDED] == 80 * count)
+            wait_for(lambda: server.post(wide(80))[0] == 503)
+            assert_refused(server.post(wide(80)), 503, None, "--max-result-mib")
+            server.generate([1], max_tokens=8)
+        wait_for(lambda: server.post(wide(80))[0] == 200)
 
 
 def test_a_prompt_must_be_shorter_than_the_context(start_capped):

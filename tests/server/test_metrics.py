@@ -32,9 +32,9 @@ def test_prometheus_reads_the_counts_whatever_the_model_is_called(folder, parser
         "prompt_tokens_total": 80,
         "generation_tokens_total": 12,
         "num_preemptions_total": 0,
-        # Each sample looks the prompt up, and all but the first find all but its last token.
-        "prefix_cache_queries_total": 4 * 40,
-        "prefix_cache_hits_total": 3 * 39,
+        # Each request looks the prompt up once, and the second finds all but its last token.
+        "prefix_cache_queries_total": 2 * 40,
+        "prefix_cache_hits_total": 39,
         "external_prefix_cache_hits_total": 0,
         "request_success_total length": 4,
         "request_success_total stop": 0,

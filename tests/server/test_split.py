@@ -161,8 +161,7 @@ def test_three_samples_take_one_prefill_and_one_transfer(server, prefiller, deco
 
     before, risen = computed(), watch(decoder)
     body = prefill(prefiller, fresh(40, n=3))
-    # Each sample has its own row for the last token.
-    assert computed() - before == 39 + 3
+    assert computed() - before == 40
     assert choices(decoder, body) == alone(server, body)
     assert risen() == pulled(39)
 

@@ -95,12 +95,12 @@ def test_a_refusal_names_the_field_that_the_grammar_came_from(server):
 
 def test_other_requests_are_served_while_a_grammar_is_compiled(start):
     # Thousands of times the work of a one-token request.
-    fields = {f"f{i}": {"type": "string", "pattern": f"^a{i}[a-z]+$"} for i in range(2500)}
+    fields = {f"f{i}": {"type": "string", "pattern": f"^a{i}[a-z]+$"} for i in range(1200)}
     schema = {"type": "object", "properties": fields, "required": [*fields]}
     slow = request(GENERATE, max_tokens=1, structured_outputs={"json": schema})
-    with start() as server, ThreadPoolExecutor() as pool:
-        # More than the server has threads for its connections.
-        titled = [json.dumps(slow).replace("f0", f"g{i}").encode() for i in range(4)]
+    with start() as server, ThreadPoolExecutor(10) as pool:
+        # More than the server has threads to parse requests on.
+        titled = [json.dumps(slow).replace("f0", f"g{i}").encode() for i in range(10)]
         compiling = [pool.submit(server.call, GENERATE, body) for body in titled]
         served = 0
         while not any(own.done() for own in compiling):

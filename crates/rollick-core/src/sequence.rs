@@ -280,19 +280,15 @@ impl Sequence {
         }
     }
 
-    /// Takes a picked token. `stop_string` is the one that it completed, if any.
-    pub fn accept(&mut self, id: u32, stop_string: Option<String>) -> Option<Finish> {
+    /// Takes a picked token. `by_sink` comes before any other reason to end.
+    pub fn accept(&mut self, id: u32, by_sink: Option<Finish>) -> Option<Finish> {
         self.output.push(id);
         let selection = &self.request.selection;
-        let stop_reason = if stop_string.is_some() {
-            stop_string.map(StopReason::Text)
-        } else if selection.stops_at(id) {
-            (self.request.primary_eos != Some(id)).then_some(StopReason::Token(id))
-        } else {
-            let full = self.output.len() == selection.max_tokens as usize;
-            return full.then(|| FinishReason::Length.into());
-        };
-        Some(Finish { reason: FinishReason::Stop, stop_reason })
+        let stop_reason = (self.request.primary_eos != Some(id)).then_some(StopReason::Token(id));
+        let by_id =
+            selection.stops_at(id).then_some(Finish { reason: FinishReason::Stop, stop_reason });
+        let is_full = self.output.len() == selection.max_tokens as usize;
+        by_sink.or(by_id).or(is_full.then(|| FinishReason::Length.into()))
     }
 
     /// See [`SlotInit::group`](crate::SlotInit::group).

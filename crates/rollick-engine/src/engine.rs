@@ -12,7 +12,8 @@ use rollick_core::{
 use rollick_model::{DType, Digests, Intake, ModelExecutor, Schema};
 use rollick_text::{Guides, Tokenizer};
 
-use crate::results::{Delivery, Open};
+use crate::budget::{Budget, Charge, check_whole};
+use crate::results::{Delivery, Gather, Open};
 use crate::transcript::Decoding;
 use crate::worker::{Command, SharedBoard, Worker};
 use crate::{
@@ -77,6 +78,7 @@ pub struct Engine {
     pub(crate) intake: Option<Intake>,
     pub(crate) commands: mpsc::Sender<Command>,
     arrivals: AtomicU64,
+    budget: Arc<Budget>,
     pub(crate) board: SharedBoard,
     thread: Option<JoinHandle<()>>,
 }
@@ -131,6 +133,7 @@ impl Engine {
             intake,
             commands,
             arrivals,
+            budget: Budget::unlimited(),
             board,
             thread: Some(thread),
         })
@@ -196,6 +199,18 @@ impl Engine {
         self.send(Command::Observe(observer))
     }
 
+    /// Bounds the results of all requests together, up to when they are read or dropped.
+    #[doc(hidden)]
+    pub fn limit_results(&self, bytes: usize) {
+        self.budget.limit(bytes);
+    }
+
+    /// Counts a copy of some results, such as their JSON, towards that bound.
+    #[doc(hidden)]
+    pub fn charge(&self, bytes: usize) -> Charge {
+        self.budget.open(bytes)
+    }
+
     /// Submits a request and waits for it.
     pub fn generate(&self, request: Request) -> Result<RequestOutput, EngineError> {
         self.submit(request)?.wait()
@@ -224,13 +239,19 @@ impl Engine {
         verdict: Option<flume::Sender<EngineError>>,
         handoff: Handoff,
     ) -> Result<(Pending, Option<Decoding>), EngineError> {
+        // With no limit on its tokens, a request that cannot stop is meant to be aborted.
+        let is_bounded = request.params.max_tokens.is_some();
         let request = Arc::new(self.validate(request)?);
+        if is_bounded && delivery == Delivery::Whole {
+            check_whole(&request, self.info.limits.vocab_size)?;
+        }
         self.board.lock().refusal.clone().map_or(Ok(()), Err)?;
         let arrival = self.arrivals.fetch_add(1, Ordering::Relaxed);
         let id = RequestId { priority: request.priority, arrival };
         let decoding = self.tokenizer.clone().map(|tokenizer| Decoding::new(tokenizer, &request));
         let (reply, events) = flume::unbounded();
-        let mut open = Box::new(Open::new(&request, decoding.clone(), delivery, handoff, reply));
+        let gather = Gather::new(request.clone(), decoding.clone(), delivery, self.budget.open(0));
+        let mut open = Box::new(Open::new(gather, handoff, reply));
         open.verdict = verdict;
         self.send(Command::Submit { id, request, open })?;
         Ok((

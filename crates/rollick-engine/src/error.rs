@@ -24,6 +24,9 @@ pub enum EngineError {
         "the results passed 1 GiB; lower n, max_tokens or logprobs, narrow the sampling mask, or raise routed_experts_prompt_start"
     )]
     TooLarge,
+    /// Only this request failed. It may fit later.
+    #[error("unread results fill the memory that --max-result-mib allows; try again later")]
+    Crowded,
     /// Only this request failed.
     #[error("the prompt's KV did not come from the prefiller: {0}")]
     Transfer(String),

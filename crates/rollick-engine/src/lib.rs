@@ -1,6 +1,7 @@
 //! One thread that owns the scheduler and the executor, and the handle that talks to it.
 
 mod adapters;
+mod budget;
 mod control;
 mod differences;
 mod engine;
@@ -17,6 +18,7 @@ mod transcript;
 mod worker;
 
 pub use adapters::{AdapterError, Adapters, LoraLimits};
+pub use budget::Charge;
 pub use control::{
     Control, PauseMode, PauseRules, SleepLevel, Status, WakeTags, WeightUpdate,
     check_weight_version,

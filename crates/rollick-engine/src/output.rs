@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rollick_core::{Finish, FinishReason, StopReason, Token, TokenDetails};
 
 use crate::transcript::Decoding;
-use crate::{EngineError, HeldKv};
+use crate::{Charge, EngineError, HeldKv};
 
 /// The samples of one prompt.
 #[derive(Clone, Debug)]
@@ -24,6 +24,8 @@ pub struct RequestOutput {
     #[doc(hidden)]
     pub kv: Option<Arc<HeldKv>>,
     pub(crate) decoding: Option<Decoding>,
+    #[expect(dead_code, reason = "it is kept until the output is dropped")]
+    pub(crate) charge: Option<Arc<Charge>>,
 }
 
 /// One sample.
@@ -152,4 +154,6 @@ pub struct Delta {
     pub routed_experts: Option<RoutedExperts>,
     /// Prompt tokens that the sample found in the prefix cache, on its last delta.
     pub cached_tokens: usize,
+    /// Until it is read.
+    pub(crate) charge: Option<Arc<Charge>>,
 }

@@ -113,6 +113,9 @@ impl Streaming {
     pub async fn next(&mut self) -> Result<Event, EngineError> {
         let mut event =
             self.pending.events.recv_async().await.unwrap_or(Err(EngineError::Stopped))?;
+        if let Event::Delta(delta) = &mut event {
+            delta.charge = None;
+        }
         if let (Event::Delta(delta), Some(decoding)) = (&mut event, &self.decoding) {
             let stream = self.texts.entry(delta.index).or_default();
             delta.text = Some(decoding.advance(stream, &delta.tokens, delta.finish.as_ref())?);

@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use rollick_core::Adapter;
 use rollick_engine::Engine;
 use rollick_text::Tokenizer;
+use tokio::sync::Semaphore;
 
 use crate::ServerConfig;
 use crate::error::ApiError;
@@ -18,6 +19,8 @@ use crate::sglang;
 
 /// How many different ignored fields are logged.
 const MAX_WARNINGS: usize = 256;
+/// Threads that parse, tokenize and write replies. The bound keeps large bodies from piling up.
+pub(crate) const MAX_BLOCKING_THREADS: usize = 8;
 
 pub(crate) struct App {
     pub engine: Engine,
@@ -30,6 +33,8 @@ pub(crate) struct App {
     pub controls: Controls,
     /// Adapters are loaded one at a time, which bounds their files in memory.
     pub loading: Arc<tokio::sync::Mutex<()>>,
+    /// Turns at the threads that may compile a grammar.
+    pub compiling: Arc<Semaphore>,
     pub sglang: sglang::Memory,
     warned: Mutex<HashSet<String>>,
 }
@@ -44,6 +49,7 @@ impl App {
         if let Some(trainer) = config.trainer {
             engine.set_pause_rules(trainer.pause_rules());
         }
+        engine.limit_results((config.max_result_mib as usize) << 20);
         let queue = Arc::new(Queue::new(config.max_queued_samples as usize));
         let (controls, loading, sglang, warned) = Default::default();
         Self {
@@ -55,6 +61,7 @@ impl App {
             transport,
             controls,
             loading,
+            compiling: Arc::new(Semaphore::new(MAX_BLOCKING_THREADS / 2)),
             sglang,
             warned,
         }

@@ -42,6 +42,9 @@ pub struct ServerConfig {
     /// The most samples in unanswered requests; past that, requests get 503
     #[arg(long, value_name = "N", default_value_t = 131_072, value_parser = value_parser!(u32).range(1..=1 << 24))]
     pub max_queued_samples: u32,
+    /// The most memory for results that no client has read yet; past that, large requests get 503
+    #[arg(long, value_name = "MIB", default_value_t = 16_384, value_parser = value_parser!(u32).range(1..))]
+    pub max_result_mib: u32,
     /// How long requests may go on after SIGTERM, before they are aborted
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     pub shutdown_timeout: u32,

@@ -82,6 +82,7 @@ impl From<EngineError> for ApiError {
             }
             EngineError::CalledOff => Self::new(StatusCode::CONFLICT, None, error),
             EngineError::Stopped
+            | EngineError::Crowded
             | EngineError::Paused
             | EngineError::Asleep
             | EngineError::NoWeights(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, None, error),

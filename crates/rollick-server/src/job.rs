@@ -4,14 +4,15 @@ use std::convert::Infallible;
 use std::iter::zip;
 use std::sync::Arc;
 
-use axum::Json;
+use axum::body::Bytes;
+use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::{Event as Message, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 use rollick_core::{Finish, Request, Token, TokenDetails};
 use rollick_engine::{
-    Engine, EngineError, Event, Handoff, Pending, RequestOutput, RoutedExperts, Streaming,
+    Charge, Engine, EngineError, Event, Handoff, Pending, RequestOutput, RoutedExperts, Streaming,
     WeightSpan,
 };
 use serde::Serialize;
@@ -20,10 +21,11 @@ use tokio::task::spawn_blocking;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::queue::Place;
-use crate::wire::body::Body;
+use crate::wire::body::{Body, report_ignored};
 use crate::wire::common::{Envelope, Identity, StreamOptions, Usage};
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::Split;
+use crate::wire::structure::{Grammar, STRICT};
 
 /// All of a choice, or in a stream what it has gained.
 #[derive(Default)]
@@ -61,9 +63,8 @@ pub(crate) trait Dialect: Send + 'static {
     /// Whether a stream begins each choice with a piece that has no tokens.
     const OPENS_CHOICES: bool = false;
 
-    /// The route's field that a grammar came from, for errors.
-    fn grammar_field(&self) -> &'static str {
-        "structured_outputs"
+    fn take_grammar(&mut self) -> Grammar {
+        Grammar::default()
     }
     /// An id by which one prompt of the job can be aborted alone.
     fn prompt_id(&self, _prompt: usize) -> Option<String> {
@@ -101,8 +102,8 @@ pub(crate) async fn run<D: Dialect>(
         let split = D::SPLITS.then(|| Split::take(app, fields, D::KV_PATH)).transpose()?;
         Ok((split.unwrap_or_default(), parse(app, fields)?))
     };
-    let (ignored, (mut split, job)) = body.parse(app.clone(), parse).await?;
-    let Job { mut requests, mut envelope, dialect } = job;
+    let (mut ignored, (mut split, job)) = body.parse(app.clone(), parse).await?;
+    let Job { mut requests, mut envelope, mut dialect } = job;
     envelope.read_headers(&headers)?;
     let options = envelope.stream_options()?;
     for request in &mut requests {
@@ -113,7 +114,16 @@ pub(crate) async fn run<D: Dialect>(
     }
     let mut identity = envelope.identity(D::ID_PREFIX, &app.model_name)?;
     let place = app.queue.enter(&identity.id, &requests)?;
-    let names = [D::PARAM_NAMES, &[("structured_outputs", dialect.grammar_field())]].concat();
+    let grammar = dialect.take_grammar();
+    let names = [D::PARAM_NAMES, &[("structured_outputs", grammar.field)]].concat();
+    if grammar.has_fallbacks() {
+        let loosen = move |engine: &Engine| (grammar.loosen(engine, &mut requests[0]), requests);
+        let is_looser;
+        (is_looser, requests) = compiling(&app, loosen).await?;
+        if is_looser {
+            report_ignored(&app, &mut ignored, STRICT);
+        }
+    }
     let refusal = |error| ApiError::renamed(error, &names);
     let handoffs = split.begin(&requests, options.is_some())?;
 
@@ -143,12 +153,22 @@ pub(crate) async fn run<D: Dialect>(
         let blocks: Option<_> = blocks.into_iter().collect();
         identity.kv_transfer_params = blocks.and_then(|blocks| split.ticket(blocks));
         // A reply may be large enough to hold up other connections.
-        spawn_blocking(move || whole(dialect, identity, outputs)).await??
+        spawn_blocking(move || whole(&app, dialect, identity, outputs)).await??
     };
     Ok((ignored, response).into_response())
 }
 
-/// A grammar is compiled where it holds up no connection.
+/// Runs work that may compile a grammar. It holds up no connection, and leaves threads free for the
+/// requests that have none.
+async fn compiling<T: Send + 'static>(
+    app: &Arc<App>,
+    work: impl FnOnce(&Engine) -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    let turn = app.compiling.clone().acquire_owned().await.expect("it is never closed");
+    let app = app.clone();
+    Ok(spawn_blocking(move || (work(&app.engine), turn).0).await?)
+}
+
 async fn submit<T: Send + 'static>(
     app: &Arc<App>,
     requests: Vec<Request>,
@@ -156,13 +176,14 @@ async fn submit<T: Send + 'static>(
     submit: fn(&Engine, Request, Handoff) -> Result<T, EngineError>,
 ) -> Result<Result<Vec<T>, EngineError>, ApiError> {
     let is_guided = requests.iter().any(|request| request.params.guided_by().is_some());
-    let app = app.clone();
-    let all =
-        move || zip(requests, handoffs).map(|(own, kv)| submit(&app.engine, own, kv)).collect();
-    Ok(if is_guided { spawn_blocking(all).await? } else { all() })
+    let all = move |engine: &Engine| {
+        zip(requests, handoffs).map(|(own, kv)| submit(engine, own, kv)).collect()
+    };
+    if is_guided { compiling(app, all).await } else { Ok(all(&app.engine)) }
 }
 
 fn whole<D: Dialect>(
+    app: &App,
     mut dialect: D,
     identity: Identity,
     outputs: Vec<RequestOutput>,
@@ -188,7 +209,22 @@ fn whole<D: Dialect>(
             })?);
         }
     }
-    Ok(Json(dialect.reply(identity, choices, Some(usage))).into_response())
+    let json = serde_json::to_vec(&dialect.reply(identity, choices, Some(usage)));
+    let json = json.expect("replies are plain data");
+    let body = Bytes::from_owner(Unread { _charge: app.engine.charge(json.len()), json });
+    Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
+}
+
+/// A reply, which counts towards the server's results until the client has it.
+struct Unread {
+    json: Vec<u8>,
+    _charge: Charge,
+}
+
+impl AsRef<[u8]> for Unread {
+    fn as_ref(&self) -> &[u8] {
+        &self.json
+    }
 }
 
 /// A stream in progress. It makes a chunk only when the client takes one.

@@ -12,15 +12,13 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use crate::app::App;
+use crate::app::{App, MAX_BLOCKING_THREADS};
 use crate::collective::Host;
 use crate::kv::{self, Transport};
 use crate::{ServerConfig, routes, shutdown, stats_log};
 
 /// A trainer opens thousands of connections at once.
 const BACKLOG: u32 = 16_384;
-/// Threads that parse, tokenize and write replies. The bound keeps large bodies from piling up.
-const MAX_BLOCKING_THREADS: usize = 8;
 
 /// Bound ports, waiting for their engine.
 pub struct Server {

@@ -84,13 +84,14 @@ impl Scheduler {
         let state_blocks = self.config.capacity.state_blocks;
         sequence.state = State::new(state_blocks, hit.snapshot.clone(), stops, pool);
         sequence.keep_prompt_state(&hit.snapshot, pool);
-        if sequence.cached.is_none() {
-            sequence.cached = Some(sequence.computed);
-            self.counters.prompt_tokens += if id.index == 0 { sequence.known() as u64 } else { 0 };
+        // The other samples find the first one's prompt, which says nothing about the cache.
+        if sequence.cached.is_none() && id.index == 0 {
+            self.counters.prompt_tokens += sequence.known() as u64;
             self.counters.prefix_cache_queries += sequence.known() as u64;
             self.counters.prefix_cache_hits +=
                 sequence.computed.saturating_sub(sequence.imported) as u64;
         }
+        sequence.cached.get_or_insert(sequence.computed);
         sequence.slot = self.free_slots.pop().expect("a slot is free");
         draft.plan.slot_inits.push(SlotInit {
             slot: sequence.slot,

@@ -73,8 +73,8 @@ pub trait Sink {
     /// with all positions up to the one that gave it.
     fn routes(&mut self, _sample: SampleId, _ids: Vec<u16>) {}
 
-    /// Returns the stop string that the token completes, if any.
-    fn token(&mut self, sample: SampleId, token: Selected) -> Option<String>;
+    /// Returns how the sample is to end here, if its text or a limit on results ends it.
+    fn token(&mut self, sample: SampleId, token: Selected) -> Option<Finish>;
 
     /// `cached` prompt tokens came from the prefix cache.
     fn finish(&mut self, sample: SampleId, finish: Result<Finish, SampleError>, cached: usize);
@@ -101,7 +101,7 @@ pub struct Stats {
     pub prompt_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
-    /// Tokens looked up in the prefix cache, and those found.
+    /// Prompt tokens looked up in the prefix cache, once for each request, and those found.
     pub prefix_cache_queries: u64,
     pub prefix_cache_hits: u64,
     /// Tokens whose KV was asked of another engine, and those that came.

@@ -253,7 +253,9 @@ fn siblings_that_wait_for_room_still_find_the_state_of_their_prompt() {
     let mut request = group(200, 6, 40);
     request.params.ignore_eos = true;
     rig.add(request);
-    assert_eq!(rig.drain().prefix_cache_hits, 5 * 199);
+    let stats = rig.drain();
+    assert_eq!(stats.computed_tokens - stats.generated_tokens, 199);
+    assert_eq!((stats.prefix_cache_queries, stats.prefix_cache_hits), (200, 0));
 }
 
 #[test]

@@ -184,10 +184,10 @@ impl Sink for Results {
         self.routes.entry(sample).or_default().extend(ids);
     }
 
-    fn token(&mut self, sample: SampleId, Selected { token, .. }: Selected) -> Option<String> {
+    fn token(&mut self, sample: SampleId, Selected { token, .. }: Selected) -> Option<Finish> {
         assert!(!self.finishes.contains_key(&sample), "a token after the finish");
         self.tokens.entry(sample).or_default().push(token.id);
-        (token.id == STOP_STRING).then(|| "stop".into())
+        (token.id == STOP_STRING).then(|| FinishReason::Stop.into())
     }
 
     fn finish(&mut self, sample: SampleId, finish: Result<Finish, SampleError>, _: usize) {

@@ -183,7 +183,7 @@ impl Sink for Discard {
     fn unscore(&mut self, _: RequestId) {}
     fn import(&mut self, _: RequestId, _: Option<Hold>) {}
     fn export(&mut self, _: RequestId, _: Hold) {}
-    fn token(&mut self, _: SampleId, _: Selected) -> Option<String> {
+    fn token(&mut self, _: SampleId, _: Selected) -> Option<Finish> {
         None
     }
     fn finish(&mut self, _: SampleId, _: Result<Finish, SampleError>, _: usize) {}

@@ -82,7 +82,7 @@ struct Counted<'a> {
 // A method with a default would otherwise be swallowed here.
 #[deny(clippy::missing_trait_methods)]
 impl Sink for Counted<'_> {
-    fn token(&mut self, sample: SampleId, token: Selected) -> Option<String> {
+    fn token(&mut self, sample: SampleId, token: Selected) -> Option<Finish> {
         let running = self.census.group(sample).running.entry(sample.index).or_default();
         running.length += 1;
         running.logprob_sum += f64::from(token.token.logprob);

@@ -13,7 +13,8 @@ use rollick_model::{DType, Decoder, Linear, Model, ModelExecutor, Vector, Weight
 use serde_json::json;
 
 use super::{Command, Operation, SharedBoard, Worker};
-use crate::results::Open;
+use crate::budget::Budget;
+use crate::results::{Delivery, Gather, Open};
 use crate::{EngineError, Event, Handoff, PauseMode, PauseRules, Setup, SleepLevel, WakeTags};
 
 const MANUAL: &str = include_str!("../../../../docs/training.md");
@@ -225,13 +226,9 @@ impl Rig {
         let params = SamplingParams { max_tokens: Some(16), ..Default::default() };
         let request = Arc::new(Request::new(vec![1], params).validate(&LIMITS, 0).unwrap());
         let (reply, answer) = flume::bounded(1);
-        let open = Box::new(Open::new(
-            &request,
-            None,
-            crate::results::Delivery::Whole,
-            Handoff::default(),
-            reply,
-        ));
+        let gather =
+            Gather::new(request.clone(), None, Delivery::Whole, Budget::unlimited().open(0));
+        let open = Box::new(Open::new(gather, Handoff::default(), reply));
         self.arrivals += 1;
         let id = RequestId { priority: 0, arrival: self.arrivals };
         self.worker.take(Command::Submit { id, request, open });

@@ -24,7 +24,7 @@ use crate::wire::kv_transfer::KvTransferParams;
 use crate::wire::logprobs::{Ranked, Spelling};
 use crate::wire::message::{Message, Reader, Rules, Thinking};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
-use crate::wire::structure::{Calls, Structure};
+use crate::wire::structure::{Calls, Grammar, Structure};
 
 pub(super) const ID_PREFIX: &str = "chatcmpl-";
 
@@ -163,7 +163,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
     let is_named = tool_choice.is_some_and(|choice| choice.is_object());
     let parallel = parallel_tool_calls != Some(false) && !is_named;
     let calls = format.map(|format| Calls { tokenizer, format, tools, is_required, parallel });
-    let grammar_field = Structure::take(fields)?.apply(app, &mut params, calls, fields)?;
+    let grammar = Structure::take(fields)?.apply(app, &mut params, calls, fields)?;
     let tools = format.map(|format| (format, tools.into()));
     let thinking = match (app.config.reasoning_parser, include_reasoning) {
         (None, _) => Thinking::InContent,
@@ -196,7 +196,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Chat>, ApiError> {
     };
     let dialect = Chat {
         wanted: Wanted::new(&mut params, "top_logprobs", fields),
-        grammar_field,
+        grammar,
         top_logprobs: params.logprobs.unwrap_or(0) as usize,
         spelling: Spelling {
             tokenizer: Some(tokenizer.clone()),
@@ -258,7 +258,7 @@ fn begun(
 struct Chat {
     spelling: Spelling,
     wanted: Wanted,
-    grammar_field: &'static str,
+    grammar: Grammar,
     top_logprobs: usize,
     logprobs: bool,
     returns_token_ids: bool,
@@ -298,8 +298,8 @@ impl Dialect for Chat {
     // OpenAI's client counts the logprobs of a later choice's first chunk twice.
     const OPENS_CHOICES: bool = true;
 
-    fn grammar_field(&self) -> &'static str {
-        self.grammar_field
+    fn take_grammar(&mut self) -> Grammar {
+        std::mem::take(&mut self.grammar)
     }
 
     fn choice(&mut self, piece: Piece) -> Result<ChatChoice, ApiError> {

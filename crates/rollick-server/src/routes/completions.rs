@@ -22,7 +22,7 @@ use crate::wire::kv_transfer::KvTransferParams;
 use crate::wire::logprobs::{InOrder, Ranked, Spelling, ranked};
 use crate::wire::prompts::{self, Prompts};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
-use crate::wire::structure::Structure;
+use crate::wire::structure::{Grammar, Structure};
 
 pub(super) const ID_PREFIX: &str = "cmpl-";
 
@@ -121,7 +121,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
     let mut params = Sampling::take_openai(app, fields)?;
     (params.max_tokens, params.logprobs) =
         (token_limit(max_tokens), top_count(app, "logprobs", logprobs)?);
-    let grammar_field = Structure::take(fields)?.apply(app, &mut params, None, fields)?;
+    let grammar = Structure::take(fields)?.apply(app, &mut params, None, fields)?;
     let wanted = Wanted::new(&mut params, "logprobs", fields);
     let (echo, returns_prompt_logprobs) = (echo == Some(true), params.prompt_logprobs.is_some());
     if echo && (params.logprobs.is_some() || max_tokens == Some(0)) {
@@ -161,7 +161,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
             as_ids: return_tokens_as_token_ids == Some(true),
         },
         wanted,
-        grammar_field,
+        grammar,
         n: params.n as usize,
         logprobs: params.logprobs.is_some(),
         returns_prompt_logprobs,
@@ -178,7 +178,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Completions>, ApiError> {
 struct Completions {
     spelling: Spelling,
     wanted: Wanted,
-    grammar_field: &'static str,
+    grammar: Grammar,
     n: usize,
     logprobs: bool,
     returns_prompt_logprobs: bool,
@@ -248,8 +248,8 @@ impl Dialect for Completions {
     const ID_PREFIX: &str = ID_PREFIX;
     const PARAM_NAMES: &[(&str, &str)] = &[("token_ids", "prompt")];
 
-    fn grammar_field(&self) -> &'static str {
-        self.grammar_field
+    fn take_grammar(&mut self) -> Grammar {
+        std::mem::take(&mut self.grammar)
     }
 
     fn choice(&mut self, piece: Piece) -> Result<CompletionChoice, ApiError> {

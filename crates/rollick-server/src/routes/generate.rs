@@ -18,7 +18,7 @@ use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::{KvField, KvTransferParams};
 use crate::wire::logprobs::{Ranked, Spelling};
 use crate::wire::sampling::{Sampling, top_count};
-use crate::wire::structure::Structure;
+use crate::wire::structure::{Grammar, Structure};
 
 pub(super) const ID_PREFIX: &str = "generate-tokens-";
 
@@ -133,7 +133,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Tokens>, ApiError> {
     })?;
     let TokenOptions { logprobs, return_sampling_mask, detokenize } = sampling_params.options;
     let mut params = sampling_params.sampling.into_params(app, fields)?;
-    let grammar_field = Structure::take(fields)?.apply(app, &mut params, None, fields)?;
+    let grammar = Structure::take(fields)?.apply(app, &mut params, None, fields)?;
     let mut params = SamplingParams {
         logprobs: top_count(app, "logprobs", logprobs)?,
         return_sampling_mask: return_sampling_mask
@@ -143,7 +143,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Tokens>, ApiError> {
     let tokenizer = app.engine.tokenizer().cloned().filter(|_| detokenize != Some(false));
     let dialect = Tokens {
         wanted: Wanted::new(&mut params, "logprobs", fields),
-        grammar_field,
+        grammar,
         spelling: Spelling { tokenizer, as_ids: false },
         logprobs: params.logprobs.is_some(),
         mask: params.return_sampling_mask,
@@ -156,7 +156,7 @@ fn parse(app: &App, fields: &mut Fields) -> Result<Job<Tokens>, ApiError> {
 struct Tokens {
     spelling: Spelling,
     wanted: Wanted,
-    grammar_field: &'static str,
+    grammar: Grammar,
     logprobs: bool,
     mask: bool,
     // Held until the first reply.
@@ -170,8 +170,8 @@ impl Dialect for Tokens {
     const ID_PREFIX: &str = ID_PREFIX;
     const KV_PATH: &[&str] = &["sampling_params", "extra_args"];
 
-    fn grammar_field(&self) -> &'static str {
-        self.grammar_field
+    fn take_grammar(&mut self) -> Grammar {
+        std::mem::take(&mut self.grammar)
     }
 
     fn choice(&mut self, piece: Piece) -> Result<GenerateChoice, ApiError> {

@@ -58,6 +58,12 @@ impl<S: Send + Sync> FromRequest<S> for Body {
     }
 }
 
+/// For a field that turns out to have no effect only after the body was parsed.
+pub(crate) fn report_ignored(app: &App, headers: &mut HeaderMap, name: &'static str) {
+    app.warn_ignored(name);
+    headers.append(IGNORED_FIELDS, HeaderValue::from_static(name));
+}
+
 impl Body {
     /// Runs `read` where it holds up no connection, since it may tokenize. Also returns the reply's
     /// header that names any ignored fields.

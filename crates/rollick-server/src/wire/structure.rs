@@ -1,6 +1,7 @@
 //! The ways in which a request asks for constrained output.
 
 use rollick_core::{Request, SamplingParams, StructuredOutputs};
+use rollick_engine::Engine;
 use rollick_text::{Tokenizer, ToolChoice, ToolFormat, tool_grammar};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -41,6 +42,49 @@ struct JsonSchema {
     schema: Value,
 }
 
+pub(crate) const STRICT: &str = "tools.function.strict";
+
+type Looser = Vec<Option<StructuredOutputs>>;
+
+/// What a job needs to know of its grammar.
+pub(crate) struct Grammar {
+    /// The field that it came from, for errors.
+    pub field: &'static str,
+    /// What to use in its place, in turn, if it cannot be compiled.
+    looser: Looser,
+}
+
+impl Default for Grammar {
+    fn default() -> Self {
+        Self { field: "structured_outputs", looser: Vec::new() }
+    }
+}
+
+impl Grammar {
+    pub fn has_fallbacks(&self) -> bool {
+        !self.looser.is_empty()
+    }
+
+    /// Leaves the request with the first grammar that compiles. True if that is not its own.
+    pub fn loosen(self, engine: &Engine, request: &mut Request) -> bool {
+        let after_thinking =
+            request.params.structured_outputs.as_ref().and_then(|own| own.after_thinking);
+        let mut is_looser = false;
+        for next in self.looser {
+            if !engine
+                .check(request.clone())
+                .is_err_and(|error| error.param == "structured_outputs")
+            {
+                break;
+            }
+            request.params.structured_outputs =
+                next.map(|own| StructuredOutputs { after_thinking, ..own });
+            is_looser = true;
+        }
+        is_looser
+    }
+}
+
 /// The tools that a chat reply may call.
 pub(crate) struct Calls<'a> {
     pub tokenizer: &'a Tokenizer,
@@ -62,20 +106,19 @@ impl Calls<'_> {
     }
 
     /// Some SDKs mark every tool as strict, so one that no grammar can hold must not shut them out.
-    fn as_strict_as_can_be(&self, app: &App, fields: &mut Fields) -> Option<StructuredOutputs> {
-        let compiled = |tools: &[Value]| {
-            let structured_outputs = Some(self.structure(tools, ToolChoice::Auto).ok()?);
-            let params = SamplingParams { structured_outputs, ..Default::default() };
-            app.engine.check(Request::new(vec![0], params.clone())).ok()?;
-            params.structured_outputs
-        };
-        compiled(self.tools).or_else(|| {
-            fields.ignore("tools.function.strict".into());
-            let mut tools = self.tools.to_vec();
-            let marks = tools.iter_mut().filter_map(|tool| tool.pointer_mut("/function/strict"));
-            marks.for_each(|strict| *strict = false.into());
-            compiled(&tools)
-        })
+    /// Returns the grammar to try first, and those to fall back on.
+    fn as_strict_as_can_be(&self, fields: &mut Fields) -> (Option<StructuredOutputs>, Looser) {
+        let mut tools = self.tools.to_vec();
+        let marks = tools.iter_mut().filter_map(|tool| tool.pointer_mut("/function/strict"));
+        marks.for_each(|strict| *strict = false.into());
+        let lenient = self.structure(&tools, ToolChoice::Auto).ok();
+        match self.structure(self.tools, ToolChoice::Auto) {
+            Ok(strict) => (Some(strict), vec![lenient, None]),
+            Err(_) => {
+                fields.ignore(STRICT.into());
+                (lenient, vec![None])
+            }
+        }
     }
 }
 
@@ -85,14 +128,14 @@ impl Structure {
         fields.take()
     }
 
-    /// Leaves all that was asked for in `params.structured_outputs`. Returns the field that it came from.
+    /// Leaves all that was asked for in `params.structured_outputs`.
     pub fn apply(
         self,
         app: &App,
         params: &mut SamplingParams,
         calls: Option<Calls>,
         fields: &mut Fields,
-    ) -> Result<&'static str, ApiError> {
+    ) -> Result<Grammar, ApiError> {
         let schema = match self.response_format {
             None | Some(ResponseFormat::Text) => None,
             Some(ResponseFormat::JsonObject) => Some(json!({"type": "object"})),
@@ -101,8 +144,9 @@ impl Structure {
         let conflict =
             |other| ApiError::bad_request("structured_outputs", &format!("cannot go with {other}"));
         let is_strict = |tool: &Value| tool["function"]["strict"] == true;
+        let mut looser = Vec::new();
         // Calls are looked for after the thinking, even where that stays in the content.
-        let (source, structure, may_think) = match (params.structured_outputs.take(), schema, calls)
+        let (field, structure, may_think) = match (params.structured_outputs.take(), schema, calls)
         {
             (Some(_), Some(_), _) => return Err(conflict("response_format")),
             (Some(_), None, Some(Calls { is_required: true, .. })) => {
@@ -125,7 +169,9 @@ impl Structure {
                 ("response_format", Some(StructuredOutputs { json, ..Default::default() }), false)
             }
             (None, None, Some(calls)) if calls.tools.iter().any(is_strict) => {
-                ("tools", calls.as_strict_as_can_be(app, fields), true)
+                let strictest;
+                (strictest, looser) = calls.as_strict_as_can_be(fields);
+                ("tools", strictest, true)
             }
             // A caller's own grammar decides whether there can be calls.
             (own, None, _) => ("structured_outputs", own, false),
@@ -136,6 +182,6 @@ impl Structure {
             let after_thinking = by_request.or(own.after_thinking).or(may_think.then_some(true));
             StructuredOutputs { after_thinking, ..own }
         });
-        Ok(source)
+        Ok(Grammar { field, looser })
     }
 }

@@ -28,11 +28,13 @@ class Origin:
     """In a sample that was read from a file, that of its line."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Likewise, the keys that were added to its line, such as a reward."""
+    place: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Likewise its `run`, `record` and `sample`, which it keeps when it is saved again."""
 
     @property
     def params(self) -> SamplingParams:
         """Those of the request."""
         fields = json.loads(self.params_json)
         # JSON's keys are strings.
-        bias = {int(id): value for id, value in fields["logit_bias"].items()}
+        bias = {int(id): value for id, value in (fields["logit_bias"] or {}).items()}
         return SamplingParams(**fields | {"logit_bias": bias})

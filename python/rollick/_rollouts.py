@@ -44,13 +44,19 @@ def save_rollouts(
     `metadata` serves all groups or has one item for each. `extra` adds keys to the lines, each with
     one value for each sample, in order: `extra={"reward": rewards}`.
     """
+    if _native.promises_another_format(os.fspath(path)):
+        raise ValueError(
+            f"a rollout file is plain JSON Lines, and {os.fspath(path)} would not be what its name "
+            "says; end it in .jsonl, and for Parquet run `rollick export` afterwards"
+        )
     groups = groups_with_origins(outputs)
     added = _by_sample(extra or {}, sum(len(group.completions) for group in groups))
     run, lines = _run(groups), []
     for record, (group, own) in enumerate(zip(groups, _by_group(metadata, groups), strict=True)):
         for index, sample in enumerate(group.completions):
             assert sample.origin
-            fields = {"run": run, "record": record, "sample": index} | _fields(group, sample)
+            fields = {"run": run, "record": record, "sample": index}
+            fields |= {**sample.origin.place, **_fields(group, sample)}
             fields["metadata"] = {**sample.origin.metadata, **own}
             keys = {**sample.origin.extra, **next(added)}
             if taken := keys.keys() & {"version", *fields, *_OF_SAMPLE, *_OF_GROUP}:
@@ -73,9 +79,9 @@ def read_rollouts(path: str | os.PathLike[str]) -> Iterator[RequestOutput]:
     return _groups(_native.RolloutReader(os.path.abspath(path)))
 
 
-def groups_with_origins(outputs: Iterable[RequestOutput]) -> list[RequestOutput]:
+def groups_with_origins(outputs: Iterable[RequestOutput] | RequestOutput) -> list[RequestOutput]:
     """Checks that they are an engine's results."""
-    groups = list(outputs)
+    groups = [outputs] if isinstance(outputs, RequestOutput) else list(outputs)
     for place, group in enumerate(groups):
         if not isinstance(group, RequestOutput):
             raise TypeError(f"outputs must be RequestOutputs, not {type(group).__name__}s")
@@ -254,6 +260,7 @@ def _output(line: dict[str, Any], extra: dict[str, Any]) -> RequestOutput:
         token_limit=line["token_limit"],
         eos_token_ids=line["eos_token_ids"],
         metadata=line["metadata"] or {},
+        place={key: line[key] for key in ("run", "record", "sample")},
         # What is left of the format's own keys is null.
         extra={key: extra[key] for key in extra if key not in _OF_SAMPLE + _OF_GROUP},
     )

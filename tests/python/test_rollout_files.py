@@ -11,6 +11,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import pandas
 import pytest
 import torch
 from chat_models import EOS, save_chat
@@ -122,8 +123,10 @@ def test_a_line_has_the_bytes_of_the_commands(mixture, path, tmp_path):
 def test_the_first_releases_file_is_read_and_saved_again_without_loss(path):
     golden = ROOT / "crates/rollick/src/cli/rollout/version1.jsonl"
     save_rollouts(path, read_rollouts(golden))
-    places = dict.fromkeys(["run", "record", "sample"])
-    assert [one | places for one in lines_of(path)] == [one | places for one in lines_of(golden)]
+    expected = lines_of(golden)
+    for line in expected:
+        line["params"]["logit_bias"] = line["params"]["logit_bias"] or None
+    assert lines_of(path) == expected
 
 
 def test_added_keys_survive_and_steps_stay_apart(engine, folder, path, tmp_path):
@@ -327,3 +330,35 @@ def test_a_writer_waits_for_another_that_is_within_a_line(engine, path):
         other.write(whole[9:])
     saving.result()
     assert list(read_rollouts(path)) == groups * 3
+
+
+def test_grading_a_file_keeps_each_samples_place(folder, tmp_path):
+    prompts, sampled, graded = (tmp_path / f"{name}.jsonl" for name in ["in", "out", "graded"])
+    prompts.write_text('{"token_ids": [1], "answer": 1}\n' * 4)
+    flags = ["-n", "8", "--seed", "1", "--max-tokens", "2", "--allowed-token-ids", "65,258"]
+    flags += ["--shard", "1/2", "--input", prompts, "--output", sampled]
+    subprocess.run([BINARY, "generate", folder, *flags], check=True)
+    for group in read_rollouts(sampled):
+        assert group.completions[0].origin.params.logit_bias == {}
+        save_rollouts(graded, group, append=True, extra={"reward": range(8)})
+    table = pandas.read_json(graded, lines=True, dtype=False)
+    assert table.drop(columns="reward").equals(pandas.read_json(sampled, lines=True, dtype=False))
+    # pandas writes these ids as floats.
+    assert set(table.stop_reason.dropna()) == {258} and table.stop_reason.isna().any()
+    table.to_json(graded, orient="records", lines=True)
+    assert [group.index for group in read_rollouts(graded)] == [1, 3]
+
+
+def test_pythons_files_agree_with_the_command_lines(engine, tmp_path):
+    paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
+    for path, temperature in zip(paths, [1.0, 0.5], strict=True):
+        outputs = engine.generate([[1]], seed=1, max_tokens=9, temperature=temperature)
+        save_rollouts(path, outputs, metadata={"step": 1})
+    pandas.read_json(paths[0], lines=True).to_parquet(tmp_path / "a.parquet")
+    report = json.loads(subprocess.check_output([BINARY, "report", "--json", *paths]))
+    assert [setting["name"] for setting in report["comparison"]["settings"]] == ["temperature"]
+    with pytest.raises(ValueError, match="rollick export"):
+        save_rollouts(tmp_path / "b.parquet", outputs)
+    page = tmp_path / "own.html"
+    page.write_text("<!doctype html><title>Mine</title>")
+    assert subprocess.run([BINARY, "report", paths[0], "--html", page]).returncode == 2

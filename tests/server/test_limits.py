@@ -22,6 +22,8 @@ def cap_memory(server, spare):
     mapped = int(re.search(r"VmData:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
     resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
     resource.prlimit(pid, resource.RLIMIT_DATA, (mapped + spare, mapped + spare))
+
+
 ENDED = "vllm:e2e_request_latency_seconds_count"
 
 

@@ -57,6 +57,11 @@ mod _native {
         rollick::derive_seed(run_seed, index)
     }
 
+    #[pyfunction]
+    fn promises_another_format(path: std::path::PathBuf) -> bool {
+        rollick::cli::exchange::promises_another_format(&path)
+    }
+
     /// A fresh seed, under 2^53.
     #[pyfunction]
     fn random_seed() -> u64 {

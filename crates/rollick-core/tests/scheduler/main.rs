@@ -254,7 +254,7 @@ fn siblings_that_wait_for_room_still_find_the_state_of_their_prompt() {
     request.params.ignore_eos = true;
     rig.add(request);
     let stats = rig.drain();
-    assert_eq!(stats.computed_tokens - stats.generated_tokens, 199);
+    assert_eq!(rig.results.cached, 5 * 199);
     assert_eq!((stats.prefix_cache_queries, stats.prefix_cache_hits), (200, 0));
 }
 

@@ -159,6 +159,8 @@ pub struct Results {
     pub routes: HashMap<SampleId, Vec<u16>>,
     pub finishes: HashMap<SampleId, Result<Finish, SampleError>>,
     pub finish_order: Vec<SampleId>,
+    /// Prompt tokens from the cache, over all samples.
+    pub cached: usize,
     /// True for an import.
     pub holds: Vec<(RequestId, Hold, bool)>,
 }
@@ -190,7 +192,8 @@ impl Sink for Results {
         (token.id == STOP_STRING).then(|| FinishReason::Stop.into())
     }
 
-    fn finish(&mut self, sample: SampleId, finish: Result<Finish, SampleError>, _: usize) {
+    fn finish(&mut self, sample: SampleId, finish: Result<Finish, SampleError>, cached: usize) {
+        self.cached += cached;
         assert!(self.finishes.insert(sample, finish).is_none(), "a second finish");
         self.finish_order.push(sample);
     }

@@ -113,7 +113,9 @@ fn progress_reaches_a_pipe_even_while_the_count_stands_still() {
     workspace.write("in.jsonl", PROMPTS.repeat(100));
     let sampling = start(&format!("{GENERATE} -n 16384 --ignore-eos"));
     let mut waiting = start("generate model --input - --output waiting.jsonl");
-    waiting.stdin.as_mut().unwrap().write_all(PROMPTS.repeat(100).as_bytes()).unwrap();
+    // More than the head from which the format is told.
+    let rows = PROMPTS.repeat((2 << 20) / PROMPTS.len());
+    waiting.stdin.as_mut().unwrap().write_all(rows.as_bytes()).unwrap();
 
     let lines = [
         first_line_with(sampling, "/4915200 samples; "),

@@ -17,7 +17,9 @@ const MAX_DEPTH: usize = 16;
 const EXACT_IN_F64: u64 = 1 << 53;
 
 /// The keys of a line whose numbers are f32.
-const SINGLE_PRECISION: [&str; 6] = [
+const SINGLE_PRECISION: [&str; 8] = [
+    "prompt_entropy",
+    "prompt_token_id_logprobs",
     "logprobs",
     "top_logprobs",
     "prompt_logprobs",

@@ -8,13 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::syncer::Syncer;
+use crate::cli::folder_of;
 use crate::cli::lines::{RawLine, read_line};
 use crate::cli::rollout::MAX_LINE_BYTES;
-use crate::cli::{folder_of, source};
-
-/// Extensions that promise another format than JSON Lines.
-const OTHER_FORMATS: [&str; 12] =
-    ["parquet", "pq", "arrow", "feather", "csv", "tsv", "xlsx", "gz", "zst", "xz", "bz2", "zip"];
+use crate::cli::rollout::exchange::promises_another_format;
 
 pub struct Output {
     pub path: PathBuf,
@@ -30,7 +27,7 @@ impl Output {
         match path.metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 ensure!(
-                    !OTHER_FORMATS.contains(&source::extension(path).as_str()),
+                    !promises_another_format(path),
                     "--output is plain JSON Lines, so that a run can be resumed, and {name} would \
                      not be what its name says; end it in .jsonl, and for Parquet run `rollick \
                      export` afterwards"

@@ -100,7 +100,12 @@ pub struct Comparison {
 
 impl Comparison {
     pub fn new(first_lines: [&str; 2]) -> Self {
-        let [a, b] = first_lines.map(settings);
+        let [mut a, mut b] = first_lines.map(settings);
+        // A run that Python saved has a digest for its seed, which differs even where the draws do not.
+        if a.remove(FIRST_SEED) == b.remove(FIRST_SEED) {
+            a.remove("seed");
+            b.remove("seed");
+        }
         let names: BTreeSet<_> = a.keys().chain(b.keys()).collect();
         let settings = names.into_iter().map(|name| Setting {
             name: name.clone(),
@@ -223,13 +228,18 @@ fn under(label: &'static str, lines: impl Iterator<Item = String>) -> impl Itera
     std::iter::once(label).chain(std::iter::repeat("")).zip(lines)
 }
 
+const FIRST_SEED: &str = "the seed of the first line";
+
 /// What decides a line's bits, beside its prompt.
 pub fn settings(line: &str) -> BTreeMap<String, Value> {
     let line: Value = serde_json::from_str(line).unwrap_or_default();
     let own = ["model", "fingerprint", "numerics", "eos_token_ids"].map(|name| (name, &line[name]));
     let params = line["params"].as_object().into_iter().flatten();
-    (own.into_iter().chain([("seed", &line["run"]["seed"])]))
+    (own.into_iter().chain([("seed", &line["run"]["seed"]), (FIRST_SEED, &line["seed"])]))
         .chain(params.map(|(name, value)| (name.as_str(), value)))
+        .filter(|(_, value)| {
+            !value.is_null() && value.as_object().is_none_or(|own| !own.is_empty())
+        })
         .map(|(name, value)| (name.into(), value.clone()))
         .collect()
 }

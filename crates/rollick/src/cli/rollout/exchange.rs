@@ -9,14 +9,24 @@ use serde_json::value::RawValue;
 
 use super::{MAX_LINE_BYTES, Rollout, VERSION};
 use crate::cli::lines::{Line, Lines};
+use crate::cli::source;
 
 type Keys<'a> = BTreeMap<String, &'a RawValue>;
+
+const OTHER_FORMATS: [&str; 12] =
+    ["parquet", "pq", "arrow", "feather", "csv", "tsv", "xlsx", "gz", "zst", "xz", "bz2", "zip"];
+
+/// Whether a rollout file, which is plain JSON Lines, would not be what this name says.
+pub fn promises_another_format(path: &Path) -> bool {
+    OTHER_FORMATS.contains(&source::extension(path).as_str())
+}
 
 /// A line with its newline. `fields` is an object with all of its keys but `version`, and the keys
 /// of the object `extra` follow them.
 pub fn line(fields: &str, extra: &str) -> Result<Vec<u8>> {
     let fields = fields.strip_prefix('{').context("a line is a JSON object")?;
-    let rollout = Rollout::parse(format!(r#"{{"version":{VERSION},{fields}"#).as_bytes())?;
+    let mut rollout = Rollout::parse(format!(r#"{{"version":{VERSION},{fields}"#).as_bytes())?;
+    rollout.origin.params.has_empty_bias_object = false;
     let mut line = rollout.to_line()?;
     if !serde_json::from_str::<Keys>(extra)?.is_empty() {
         line.truncate(line.len() - b"}\n".len());

@@ -4,7 +4,8 @@ use std::iter;
 
 use crate::{Completion, RequestOutput, RoutedExperts, Token, TokenDetails};
 use anyhow::{Result, bail};
-use serde::{Deserialize, Serialize};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Params;
 
@@ -59,8 +60,14 @@ pub enum FinishReason {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected a token id, a stop string or null")]
 pub enum StopReason {
-    Token(u32),
+    Token(#[serde(deserialize_with = "whole_number")] u32),
     Text(String),
+}
+
+/// pandas writes a column of ids and nulls as floats.
+fn whole_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    let number = f64::deserialize(deserializer)?;
+    Some(number as u32).filter(|&id| f64::from(id) == number).ok_or(D::Error::custom("not an id"))
 }
 
 impl Sample {

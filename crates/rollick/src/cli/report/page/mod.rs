@@ -27,7 +27,7 @@ use crate::cli::console::count;
 const TEMPLATE: (&str, &str) = ("page.html", include_str!("page.html"));
 
 /// How every page of ours starts.
-const OPENING: &str = "<!doctype html>";
+const OPENING: &str = "<!doctype html><!-- rollick report -->";
 
 pub struct Page<'a> {
     path: &'a Path,
@@ -60,7 +60,7 @@ impl<'a> Page<'a> {
             .with_context(|| format!("cannot open {}", path.display()))?;
             ensure!(
                 OPENING.as_bytes().starts_with(&start),
-                "--html would overwrite {}, which is not a page",
+                "--html would overwrite {}, which is not a page of this command's",
                 path.display()
             );
         }

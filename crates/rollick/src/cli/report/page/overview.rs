@@ -87,8 +87,9 @@ fn tiles(file: &FileReport) -> Vec<(String, String, String)> {
         let mut range = format!("from {} to {}", number(reward.min), number(reward.max));
         range.extend((reward.missing > 0).then(|| format!(", {} without", reward.missing)));
         tile("Mean reward", number(reward.mean), range);
-        if let Some(&PassAt { k, value, .. }) = reward.pass_at_k.last() {
-            let passing = format!("reward ≥ {}", reward.pass_threshold);
+        if let Some(&PassAt { k, value, groups }) = reward.pass_at_k.last() {
+            let passing =
+                format!("reward ≥ {}, of {}", reward.pass_threshold, count(groups, "group"));
             tile(&format!("pass@{k}"), format!("{value:.3}"), passing);
         }
         if let Some(flat) = &reward.no_variance {

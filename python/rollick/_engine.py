@@ -38,6 +38,7 @@ class Engine(Scorer):
         self,
         model: str | os.PathLike[str],
         *,
+        revision: str | None = None,
         device: str = "auto",
         precision: Literal["exact", "fast"] | None = None,
         speculation: Literal["auto", "lookup", "off"] = "auto",
@@ -58,6 +59,7 @@ class Engine(Scorer):
         weights: NamedTensors | Any = None,
     ) -> None:
         settings = {
+            "revision": revision,
             # A torch.device prints as its name.
             "device": str(device),
             "precision": precision,

@@ -1,81 +1,84 @@
-//! Downloads a model from the Hugging Face Hub.
-//!
-//! It is a crate of its own because the Hub's client takes minutes to build.
+//! Downloads a model from the Hugging Face Hub, into the cache that Python's `huggingface_hub` uses.
+
+mod cache;
+mod client;
+mod download;
+mod error;
+mod files;
+mod listing;
+mod settings;
 
 use std::path::PathBuf;
-use std::sync::Once;
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientSync, HFError};
+use cache::Cache;
+use client::{ATTEMPTS, Client};
+pub use error::Error;
+use listing::{is_commit, stays_inside};
+use settings::Settings;
 
-/// The folder of the model in the cache that Python uses, or why there is none.
-pub fn fetch(owner: &str, name: &str) -> Result<PathBuf, String> {
-    const FILES: [&str; 10] = [
-        // So that an adapter is refused as one.
-        "adapter_config.json",
-        "config.json",
-        "generation_config.json",
-        "model*.safetensors",
-        "model.safetensors.index.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "chat_template.jinja",
-        "additional_chat_templates/*.jinja",
-    ];
-    let explain = |error| match error {
-        HFError::RepoNotFound { .. }
-        | HFError::RevisionNotFound { .. }
-        | HFError::AuthRequired { .. }
-        | HFError::Forbidden { .. } => {
-            format!("the Hub refused it ({error}); check the name, and set HF_TOKEN if it is gated")
-        }
-        error => format!("it cannot be downloaded: {error}"),
-    };
-    let repository = HFClientSync::new().map_err(explain)?.model(owner, name);
-    let snapshot = |local_files_only| {
-        let files = FILES.map(String::from).to_vec();
-        repository
-            .snapshot_download()
-            .allow_patterns(files)
-            .local_files_only(local_files_only)
-            .progress(Notice(format!("{owner}/{name}"), Once::new()))
-            .send()
-    };
-    let offline = std::env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
-    if offline {
-        return snapshot(true).map_err(|_| "HF_HUB_OFFLINE is set and it is not cached".into());
+/// The folder of the model `owner/name` at a branch, tag or commit, by default `main`. The folder
+/// is named after the commit.
+pub fn fetch(model: &str, revision: Option<&str>) -> Result<PathBuf, Error> {
+    let revision = revision.unwrap_or("main");
+    if !stays_inside(revision) {
+        return Err(Error::BadRevision(revision.into()));
     }
-    match snapshot(false) {
-        Err(error) if is_outage(&error) => {
-            let dir = snapshot(true).map_err(|_| explain(error))?;
-            tracing::warn!(
-                "the Hub cannot be reached, so the cached copy of {owner}/{name} is used"
-            );
-            Ok(dir)
+    let settings = Settings::from_env()?;
+    let cache = Cache::new(&settings.cache, model);
+    let cached = files::cached_commit(&cache, revision);
+    // A commit never changes, so the Hub has nothing to add to its listing.
+    let is_listed = |commit| is_commit(revision) && cache.listing(commit).is_some();
+    let cause = match &cached {
+        Ok(commit) if settings.offline.is_some() || is_listed(commit) => {
+            return Ok(cache.snapshot(commit));
         }
-        result => result.map_err(explain),
+        _ if let Some(variable) = settings.offline => Error::Offline(variable),
+        _ => {
+            let attempts = if cached.is_ok() { 2 } else { ATTEMPTS };
+            match update(&Client::new(&settings, model), &cache, revision, attempts) {
+                Ok(commit) => return Ok(cache.snapshot(&commit)),
+                Err(error) if error.leaves_the_cache_valid(revision) => error,
+                Err(error) => return Err(error),
+            }
+        }
+    };
+    // The attempt may have brought a listing, or waited for another process.
+    match files::cached_commit(&cache, revision) {
+        Ok(commit) => {
+            tracing::warn!("{model}: {cause}. Using the cached copy, of commit {commit}");
+            Ok(cache.snapshot(&commit))
+        }
+        Err(gap) => Err(Error::NotCached { cause: cause.into(), gap }),
     }
 }
 
-fn is_outage(error: &HFError) -> bool {
-    match error {
-        HFError::Http { context } => context.status.is_server_error(),
-        error => matches!(error, HFError::Request { .. } | HFError::RateLimited { .. }),
-    }
-}
-
-/// Says why the first start takes long.
-struct Notice(String, Once);
-
-impl ProgressHandler for Notice {
-    fn on_progress(&self, event: &ProgressEvent) {
-        if let ProgressEvent::Download(DownloadEvent::Start { total_bytes: bytes @ 1.., .. }) =
-            event
-        {
-            let (Self(model, once), megabytes) = (self, bytes.div_ceil(1_000_000));
-            once.call_once(|| tracing::info!("downloading {model} ({megabytes} MB)"));
+/// Completes the snapshot that `revision` names on the Hub, and returns its commit. The first
+/// request gets `attempts`.
+fn update(client: &Client, cache: &Cache, revision: &str, attempts: u32) -> Result<String, Error> {
+    let commit =
+        if is_commit(revision) { revision.into() } else { client.commit_of(revision, attempts)? };
+    let listing = match cache.listing(&commit) {
+        Some(listing) => listing,
+        None => {
+            let attempts = if is_commit(revision) { attempts } else { ATTEMPTS };
+            let listing = client.listing(&commit, attempts)?;
+            // Before any file, so that an interrupted download is known to be partial. A read-only
+            // cache may have every file already.
+            _ = cache.save_listing(&commit, &listing);
+            listing
         }
+    };
+    let snapshot = cache.snapshot(&commit);
+    // The first round brings the index, which names the shards.
+    for _ in 0..2 {
+        download::all(client, cache, &commit, &listing, &files::missing(&snapshot, &listing))?;
     }
+    if !snapshot.is_dir() {
+        return Err(Error::NoModel);
+    }
+    // Last, so that until now the name leads to the earlier snapshot, which is whole.
+    if let Err(error) = cache.save_ref(revision, &commit) {
+        tracing::warn!("the cache cannot record that {revision} is now {commit}: {error}");
+    }
+    Ok(commit)
 }

@@ -17,6 +17,7 @@ pub fn config(settings: &Bound<'_, PyAny>) -> PyResult<EngineConfig> {
     };
     // Exhaustive, so that a new setting cannot be forgotten here.
     Ok(EngineConfig {
+        revision: read(settings, "revision")?,
         device: read::<String>(settings, "device")?.parse().map_err(PyValueError::new_err)?,
         precision: read::<Option<String>>(settings, "precision")?
             .map(|name| choice("precision", &name))

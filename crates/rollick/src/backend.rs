@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 
-use rollick_core::{BLOCK_SIZE, Ceilings};
+use rollick_core::BLOCK_SIZE;
 use rollick_cpu::{CpuConfig, CpuError, Isa};
 use rollick_cuda::{Cuda, CudaConfig, CudaError, KvSize, Target, ThreadOrder};
 use rollick_engine::Adapters;
@@ -63,7 +63,11 @@ impl Backend {
         matches!(self, Self::Cuda(_))
     }
 
-    pub fn measure_ceilings(self, config: &EngineConfig) -> Result<Ceilings, LoadError> {
+    #[cfg(feature = "cli")]
+    pub fn measure_ceilings(
+        self,
+        config: &EngineConfig,
+    ) -> Result<rollick_core::Ceilings, LoadError> {
         Ok(match self {
             // The machine's best, whichever instruction set the engine was told to use.
             Self::Cpu(_) => rollick_cpu::measure_ceilings(

@@ -56,8 +56,18 @@
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # Features
+//!
+//! Both of these are on by default. With `default-features = false`, cargo builds the engine alone.
+//!
+//! | feature | what it adds |
+//! | --- | --- |
+//! | `hub` | Models by their Hugging Face name. Without it, only folders load. |
+//! | `cli` | The `rollick` command with its server, and `clap::Args` for [`EngineConfig`]. |
 
 mod backend;
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod config;

@@ -9,7 +9,7 @@ use rollick_model::{DType, Model, ModelConfig, ModelError, NamedTensor};
 use rollick_text::{TextError, Tokenizer};
 
 use crate::backend::{Backend, Sizes};
-use crate::{EngineConfig, model_dir};
+use crate::{EngineConfig, hub};
 
 /// Why an engine did not start.
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +31,7 @@ pub enum LoadError {
 
 /// Starts an engine on `model`: a folder, or an `owner/name` on the Hugging Face Hub.
 pub fn load(model: &str, config: &EngineConfig) -> Result<Engine, LoadError> {
-    let dir = model_dir(model)?;
+    let dir = hub::locate(model, config)?;
     start(Model::open(&dir)?, &dir, model, config)
 }
 
@@ -41,7 +41,7 @@ pub fn load_with_weights(
     tensors: Vec<NamedTensor>,
     config: &EngineConfig,
 ) -> Result<Engine, LoadError> {
-    let dir = Path::new(folder);
+    let dir = hub::local(folder, config)?;
     start(Model::with_tensors(dir, tensors)?, dir, folder, config)
 }
 

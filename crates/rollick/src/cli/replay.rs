@@ -50,12 +50,15 @@ pub fn run(args: Args) -> Result<u8> {
     jobs.next_if(Result::is_err).transpose()?;
     ensure!(jobs.peek().is_some(), "{name} has no rollouts, so there is nothing to compare");
 
-    // What an engine must have to replay a line: whether it records routed experts, and a precision.
+    // What an engine must have to replay a line: a record of routed experts, a precision, a revision.
     let needs = |job: &Result<(u64, Rollout, usize)>| {
         let origin = job.as_ref().ok().map(|(_, line, _)| &line.origin);
         (
             origin.is_some_and(|origin| origin.params.enable_return_routed_experts),
             origin.and_then(|origin| rollout::precision(&config, &origin.numerics)),
+            origin.and_then(|Origin { model, commit, .. }| {
+                rollout::commit::revision(&config, &args.model, model, commit.as_deref())
+            }),
         )
     };
     let (mut replayed, mut tokens, mut differing) = (0, 0, 0);
@@ -63,14 +66,18 @@ pub fn run(args: Args) -> Result<u8> {
     while differing < MAX_REPORTS
         && let Some(first) = jobs.peek()
     {
-        let (experts, precision) = needs(first);
+        let (experts, precision, revision) = needs(first);
         let records = args.engine.enable_return_routed_experts || experts;
         let serves = |job: &_| {
-            let (experts, own) = needs(job);
-            Result::is_err(job) || (records || !experts) && own == precision
+            let (experts, own, pinned) = needs(job);
+            Result::is_err(job) || (records || !experts) && own == precision && pinned == revision
         };
-        let config =
-            EngineConfig { enable_return_routed_experts: records, precision, ..config.clone() };
+        let config = EngineConfig {
+            enable_return_routed_experts: records,
+            precision,
+            revision: revision.clone(),
+            ..config.clone()
+        };
         let engine = window::load(&args.model, config)?;
         let adapters = adapters::load(&engine, &args.adapter)?;
         let served = iter::from_fn(|| jobs.next_if(serves)).map(|job| {

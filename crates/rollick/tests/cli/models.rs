@@ -111,6 +111,9 @@ mod hub {
             fs::create_dir_all(cached.join(part)).unwrap();
         }
         fs::write(cached.join("refs/main"), &commit).unwrap();
+        for file in ["generation_config.json", "tokenizer_config.json"] {
+            workspace.write(&format!("model/{file}"), "{}");
+        }
         fs::rename(workspace.path("model"), cached.join("snapshots").join(commit)).unwrap();
         for head in [None, Some("503 Service Unavailable"), Some("429 Too Many Requests")] {
             assert!(fetch_in(&workspace, head, "0").succeeds().stderr.contains("the cached copy"));

@@ -67,7 +67,7 @@ struct Row {
 pub fn run(args: Args) -> anyhow::Result<u8> {
     let workloads = if args.workload.is_empty() { &Workload::USUAL[..] } else { &args.workload };
     let config = adapters::enable(args.adapter.as_slice(), &args.engine)?;
-    let model = Model::open(&crate::model_dir(&args.model)?)?;
+    let model = Model::open(&crate::hub::locate(&args.model, &config)?)?;
     let backend = Backend::open(&args.engine, &model.schema.config)?;
     let costs = Costs::new(model, backend.is_gpu());
     let before = backend.measure_ceilings(&args.engine)?;

@@ -23,6 +23,7 @@ pub struct Plan<'a> {
     pub engine: &'a EngineInfo,
     pub adapter: Option<Adapter>,
     pub model: String,
+    pub commit: Option<String>,
     pub seed: u64,
     pub shard: Option<String>,
 }
@@ -39,6 +40,10 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     let earlier = existing.as_ref().map(resume::earlier_run).transpose()?.unwrap_or_default();
     params.has_empty_bias_object = earlier.has_empty_bias_object;
     config.precision = rollout::precision(&config, earlier.numerics.as_deref().unwrap_or_default());
+    // The same weights may have moved, and the file should not show it.
+    let model = earlier.model.unwrap_or_else(|| args.model.clone());
+    let commit = earlier.commit.as_ref().and_then(Option::as_deref);
+    config.revision = rollout::commit::revision(&config, &args.model, &model, commit);
     let spool = Output::scratch_file(path)?;
 
     let engine = window::load(&args.model, config)?;
@@ -51,8 +56,8 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
         params: &params,
         engine: engine.info(),
         adapter,
-        // The same weights may have moved, and the file should not show it.
-        model: earlier.model.unwrap_or_else(|| args.model.clone()),
+        model,
+        commit: earlier.commit.unwrap_or_else(|| rollout::commit::loaded(engine.info())),
         seed: args.sampling.seed.or(earlier.seed).unwrap_or_else(sampling::draw_seed),
         shard: args.shard.map(|shard| shard.to_string()),
     };
@@ -130,6 +135,7 @@ impl Plan<'_> {
             sample,
             seed: self.sample_seed(prompt, sample),
             model: self.model.clone(),
+            commit: self.commit.clone(),
             fingerprint: self.engine.initial_fingerprint.clone(),
             numerics: self.engine.numerics.clone(),
             params: self.params.clone(),

@@ -13,6 +13,8 @@ use crate::cli::rollout::{self, Origin, Params, Rollout};
 pub struct EarlierRun {
     pub seed: Option<u64>,
     pub model: Option<String>,
+    /// `Some(None)` if its lines have no such key.
+    pub commit: Option<Option<String>>,
     pub numerics: Option<String>,
     pub has_empty_bias_object: bool,
 }
@@ -24,6 +26,7 @@ pub fn earlier_run(output: &Output) -> Result<EarlierRun> {
         return Ok(EarlierRun {
             seed: Some(origin.run.seed),
             model: Some(origin.model),
+            commit: Some(origin.commit),
             numerics: Some(origin.numerics),
             has_empty_bias_object: origin.params.has_empty_bias_object,
         });
@@ -38,7 +41,8 @@ pub fn earlier_run(output: &Output) -> Result<EarlierRun> {
         .split_once(r#","numerics":""#)
         .and_then(|(_, rest)| Some(rest.split_once('"')?.0.into()));
     let has_empty_bias_object = text.contains(r#","logit_bias":{"#);
-    Ok(EarlierRun { seed, model: None, numerics, has_empty_bias_object })
+    let commit = rollout::commit::of_cut_line(&text);
+    Ok(EarlierRun { seed, model: None, commit, numerics, has_empty_bias_object })
 }
 
 /// Checks every line, drops an unfinished one, and returns how many samples are done.

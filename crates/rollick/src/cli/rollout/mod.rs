@@ -3,6 +3,7 @@
 //! Every later release must open these files, so the types here are the format's own and not the
 //! library's. A change that an older release would misread needs a new [`VERSION`].
 
+pub mod commit;
 mod params;
 mod sample;
 
@@ -40,6 +41,9 @@ pub struct Origin {
     pub sample: u32,
     pub seed: u64,
     pub model: String,
+    /// Only for a model from the Hub.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
     pub fingerprint: String,
     pub numerics: String,
     pub params: Params,

@@ -527,6 +527,34 @@ def test_replay_and_resume_outlive_a_push(hub, folder, other_files, prompts, tmp
     )
 
 
+def test_files_from_python_record_the_commit(hub, other_files, tmp_path):
+    path, copy = tmp_path / "rollouts.jsonl", tmp_path / "copy.jsonl"
+    with rollick.Engine(NAME, threads=1) as engine:
+        rollick.save_rollouts(path, engine.generate(["hi"], max_tokens=2))
+    rollick.save_rollouts(copy, list(rollick.read_rollouts(path)))
+    assert [line["commit"] for line in read_lines(copy)] == [hub.first]
+    hub.push(other_files)
+    assert_succeeded(run("replay", NAME, copy))
+
+
+def test_a_report_needs_only_the_tokenizer(hub, other_files, prompts, tmp_path):
+    def report(page, *flags):
+        assert_succeeded(ran := run("report", path, "--html", tmp_path / page, *flags))
+        assert "shown as ids" not in ran.stderr
+
+    path = tmp_path / "rollouts.jsonl"
+    assert_succeeded(generate(NAME, prompts, path, "--revision", hub.first))
+    hub.requests.clear()
+    report("cached.html")
+    assert not hub.requests
+
+    expected = loads()
+    snapshot = hub.folder / "snapshots" / hub.push(other_files)
+    report("given.html", "--tokenizer", NAME)
+    assert list(files_of(snapshot)) == ["tokenizer.json", "tokenizer_config.json"]
+    assert loads(HF_HUB_OFFLINE="1") == expected
+
+
 def test_a_file_without_commits_resumes_without_them(hub, prompts, tmp_path):
     assert_succeeded(generate(NAME, prompts, path := tmp_path / "rollouts.jsonl"))
     whole = path.read_bytes()

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod control;
+mod differences;
 mod engine;
 mod error;
 mod handoff;
@@ -11,6 +12,7 @@ mod output;
 mod pending;
 mod results;
 mod state;
+mod totals;
 mod transcript;
 mod worker;
 
@@ -28,3 +30,4 @@ pub use pending::{AbortHandle, Pending, Streaming};
 pub use rollick_model::{
     DType, DeviceTensor, Intake, IntakeStream, NamedTensor, PatchedCheckpoint,
 };
+pub use totals::{SampleTotals, TimeSpent};

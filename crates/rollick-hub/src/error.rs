@@ -21,10 +21,13 @@ pub enum Error {
     Refused(String),
     #[error("the Hub has no revision {0:?} of it")]
     NoRevision(String),
-    #[error("its repository has no config.json")]
+    #[error("its repository has no config.json or tokenizer")]
     NoModel,
     #[error("the cache cannot be written at {}: {error}", path.display())]
     Cache { path: PathBuf, error: io::Error },
+    /// What the cache lacks.
+    #[error("{0}")]
+    Gap(String),
     #[error("{cause}; {gap}")]
     NotCached { cause: Box<Error>, gap: String },
 }

@@ -16,21 +16,30 @@ const INDEX: &str = "model.safetensors.index.json";
 /// Nearly every model has these, and they decide where a sample ends.
 const USUAL: [&str; 3] = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"];
 
+/// What the caller will read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Model,
+    Tokenizer,
+}
+
 /// The files of `listing` that the loader would read and `snapshot` lacks. Shards are among them
 /// only when the index is there.
-pub fn missing<'a>(snapshot: &Path, listing: &'a Listing) -> Vec<&'a str> {
+pub fn missing<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a str> {
     let shards = shards(snapshot);
     let is_needed = |name: &str| match name {
-        CONFIG | SINGLE | INDEX => true,
-        "added_tokens.json" | "special_tokens_map.json" | "chat_template.jinja" => true,
+        "tokenizer.json" | "tokenizer_config.json" => true,
+        "added_tokens.json" | "special_tokens_map.json" => true,
         "vocab.json" | "merges.txt" => !listing.contains_key("tokenizer.json"),
+        _ if part == Part::Tokenizer => false,
+        CONFIG | SINGLE | INDEX | "generation_config.json" | "chat_template.jinja" => true,
         // So that an adapter is refused as one, alone or beside its base.
         "adapter_config.json" => true,
-        "adapter_model.safetensors" => listing.contains_key(CONFIG),
+        "adapter_model.safetensors" | "adapter_model.bin" => listing.contains_key(CONFIG),
         _ => {
             let is_template =
                 name.starts_with("additional_chat_templates/") && name.ends_with(".jinja");
-            USUAL.contains(&name) || shards.contains(name) || is_template
+            shards.contains(name) || is_template
         }
     };
     (listing.keys().map(String::as_str))
@@ -49,13 +58,13 @@ fn shards(snapshot: &Path) -> BTreeSet<String> {
     index.map(|index| index.weight_map.into_values().collect()).unwrap_or_default()
 }
 
-/// The commit of `revision` if the cache has the whole model, or else what the cache lacks.
-pub fn cached_commit(cache: &Cache, revision: &str) -> Result<String, String> {
+/// The commit of `revision` if the cache has all of `part`, or else what the cache lacks.
+pub fn cached_commit(cache: &Cache, revision: &str, part: Part) -> Result<String, String> {
     let mut commits = cache.commits();
     if let Some(commit) = cache.commit_of(revision).filter(|commit| commits.contains(commit)) {
-        return check_snapshot(cache, &commit).map(|()| commit);
+        return check_snapshot(cache, &commit, part).map(|()| commit);
     }
-    commits.retain(|commit| check_snapshot(cache, commit).is_ok());
+    commits.retain(|commit| check_snapshot(cache, commit, part).is_ok());
     if commits.is_empty() {
         return Err("it is not cached".into());
     }
@@ -63,12 +72,14 @@ pub fn cached_commit(cache: &Cache, revision: &str) -> Result<String, String> {
     Err(format!("{revision} is not cached; give a cached commit as the revision: {commits}"))
 }
 
-fn check_snapshot(cache: &Cache, commit: &str) -> Result<(), String> {
+fn check_snapshot(cache: &Cache, commit: &str, part: Part) -> Result<(), String> {
     let snapshot = cache.snapshot(commit);
     let (lacking, advice) = match cache.listing(commit) {
-        Some(listing) => (missing(&snapshot, &listing).into_iter().map(Into::into).collect(), None),
+        Some(listing) => {
+            (missing(&snapshot, &listing, part).into_iter().map(Into::into).collect(), None)
+        }
         None => (
-            presumed_missing(cache, commit),
+            presumed_missing(cache, commit, part),
             Some(format!(" (if the model has no such file, load {})", snapshot.display())),
         ),
     };
@@ -79,9 +90,12 @@ fn check_snapshot(cache: &Cache, commit: &str) -> Result<(), String> {
 }
 
 /// For a snapshot without a listing, such as transformers leaves.
-fn presumed_missing(cache: &Cache, commit: &str) -> Vec<String> {
+fn presumed_missing(cache: &Cache, commit: &str, part: Part) -> Vec<String> {
     let snapshot = cache.snapshot(commit);
     let has = |name: &str| snapshot.join(name).is_file();
+    if part == Part::Tokenizer {
+        return Vec::from_iter((!has("tokenizer.json")).then(|| "tokenizer.json".into()));
+    }
     let mut names =
         if has(INDEX) && !has(SINGLE) { shards(&snapshot) } else { [SINGLE.into()].into() };
     names.insert(CONFIG.into());

@@ -13,19 +13,17 @@ use std::path::PathBuf;
 use cache::Cache;
 use client::{ATTEMPTS, Client};
 pub use error::Error;
+pub use files::Part;
 use listing::{is_commit, stays_inside};
 use settings::Settings;
 
 /// The folder of the model `owner/name` at a branch, tag or commit, by default `main`. The folder
 /// is named after the commit.
-pub fn fetch(model: &str, revision: Option<&str>) -> Result<PathBuf, Error> {
-    let revision = revision.unwrap_or("main");
-    if !stays_inside(revision) {
-        return Err(Error::BadRevision(revision.into()));
-    }
+pub fn fetch(model: &str, revision: Option<&str>, part: Part) -> Result<PathBuf, Error> {
+    let revision = checked(revision)?;
     let settings = Settings::from_env()?;
     let cache = Cache::new(&settings.cache, model);
-    let cached = files::cached_commit(&cache, revision);
+    let cached = files::cached_commit(&cache, revision, part);
     // A commit never changes, so the Hub has nothing to add to its listing.
     let is_listed = |commit| is_commit(revision) && cache.listing(commit).is_some();
     let cause = match &cached {
@@ -35,7 +33,7 @@ pub fn fetch(model: &str, revision: Option<&str>) -> Result<PathBuf, Error> {
         _ if let Some(variable) = settings.offline => Error::Offline(variable),
         _ => {
             let attempts = if cached.is_ok() { 2 } else { ATTEMPTS };
-            match update(&Client::new(&settings, model), &cache, revision, attempts) {
+            match update(&Client::new(&settings, model), &cache, revision, part, attempts) {
                 Ok(commit) => return Ok(cache.snapshot(&commit)),
                 Err(error) if error.leaves_the_cache_valid(revision) => error,
                 Err(error) => return Err(error),
@@ -43,7 +41,7 @@ pub fn fetch(model: &str, revision: Option<&str>) -> Result<PathBuf, Error> {
         }
     };
     // The attempt may have brought a listing, or waited for another process.
-    match files::cached_commit(&cache, revision) {
+    match files::cached_commit(&cache, revision, part) {
         Ok(commit) => {
             tracing::warn!("{model}: {cause}. Using the cached copy, of commit {commit}");
             Ok(cache.snapshot(&commit))
@@ -52,9 +50,27 @@ pub fn fetch(model: &str, revision: Option<&str>) -> Result<PathBuf, Error> {
     }
 }
 
+/// As [`fetch`], without asking the Hub.
+pub fn cached(model: &str, revision: Option<&str>, part: Part) -> Result<PathBuf, Error> {
+    let cache = Cache::new(&Settings::from_env()?.cache, model);
+    let commit = files::cached_commit(&cache, checked(revision)?, part).map_err(Error::Gap)?;
+    Ok(cache.snapshot(&commit))
+}
+
+fn checked(revision: Option<&str>) -> Result<&str, Error> {
+    let revision = revision.unwrap_or("main");
+    if stays_inside(revision) { Ok(revision) } else { Err(Error::BadRevision(revision.into())) }
+}
+
 /// Completes the snapshot that `revision` names on the Hub, and returns its commit. The first
 /// request gets `attempts`.
-fn update(client: &Client, cache: &Cache, revision: &str, attempts: u32) -> Result<String, Error> {
+fn update(
+    client: &Client,
+    cache: &Cache,
+    revision: &str,
+    part: Part,
+    attempts: u32,
+) -> Result<String, Error> {
     let commit =
         if is_commit(revision) { revision.into() } else { client.commit_of(revision, attempts)? };
     let listing = match cache.listing(&commit) {
@@ -71,13 +87,21 @@ fn update(client: &Client, cache: &Cache, revision: &str, attempts: u32) -> Resu
     let snapshot = cache.snapshot(&commit);
     // The first round brings the index, which names the shards.
     for _ in 0..2 {
-        download::all(client, cache, &commit, &listing, &files::missing(&snapshot, &listing))?;
+        download::all(
+            client,
+            cache,
+            &commit,
+            &listing,
+            &files::missing(&snapshot, &listing, part),
+        )?;
     }
     if !snapshot.is_dir() {
         return Err(Error::NoModel);
     }
-    // Last, so that until now the name leads to the earlier snapshot, which is whole.
-    if let Err(error) = cache.save_ref(revision, &commit) {
+    // The name leaves a whole model only for another, since it is what an outage falls back on.
+    let may_move =
+        part == Part::Model || files::cached_commit(cache, revision, Part::Model).is_err();
+    if may_move && let Err(error) = cache.save_ref(revision, &commit) {
         tracing::warn!("the cache cannot record that {revision} is now {commit}: {error}");
     }
     Ok(commit)

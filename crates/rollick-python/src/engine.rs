@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rollick::{ChatOptions, LoraFiles, PauseMode, SleepLevel, WeightUpdate};
-use serde_json::Value;
+use rollick::{ChatOptions, LoraFiles, Messages, PauseMode, SleepLevel, WeightUpdate};
 
 use crate::batch::Batch;
 use crate::device::{DeviceTensor, Intake};
 use crate::error::{EngineError, from_adapter, from_engine, from_load};
 use crate::fork::ProcessLocal;
+use crate::origin::{History, Origins};
 use crate::request::{parse, requests, tokenizer, value_error};
 use crate::tensor::{Tensor, share};
 use crate::wait::{in_background, until_done};
@@ -28,7 +28,7 @@ macro_rules! fields {
 }
 
 #[pyclass(frozen, module = "rollick._native")]
-pub struct Engine(ProcessLocal<Mutex<Option<Arc<rollick::Engine>>>>);
+pub struct Engine(ProcessLocal<Mutex<Option<Arc<rollick::Engine>>>>, Arc<History>);
 
 impl Engine {
     fn open(&self) -> PyResult<Arc<rollick::Engine>> {
@@ -53,7 +53,8 @@ impl Engine {
             Some(tensors) => rollick::load_with_weights(&model, tensors, &config),
             None => rollick::load(&model, &config),
         })?;
-        Ok(Self(ProcessLocal::new(Mutex::new(Some(Arc::new(engine.map_err(from_load)?))))))
+        let engine = Arc::new(engine.map_err(from_load)?);
+        Ok(Self(ProcessLocal::new(Mutex::new(Some(engine))), Arc::default()))
     }
 
     fn close(&self, py: Python<'_>) {
@@ -73,13 +74,34 @@ impl Engine {
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let stats = self.open()?.stats();
+        let engine = self.open()?;
+        let (stats, totals, time) = (engine.stats(), engine.sample_totals(), engine.time_spent());
         let dict = fields!(py, stats => [
             running, waiting, kv_blocks_held, kv_blocks_touched, graph_steps, eager_steps,
             computed_tokens, prompt_tokens, generated_tokens, preemptions, prefix_cache_queries,
             prefix_cache_hits, drafted_tokens
         ])?;
         dict.set_item("accepted_tokens", stats.accepted_tokens.iter().sum::<u64>())?;
+        for (name, count) in [
+            ("finished_samples", totals.samples),
+            ("finished_tokens", totals.tokens),
+            ("cut_samples", totals.cut),
+            ("duplicate_samples", totals.duplicates),
+            ("median_length", totals.length_percentile(50).into()),
+            ("p95_length", totals.length_percentile(95).into()),
+            ("max_length", totals.length_percentile(100).into()),
+        ] {
+            dict.set_item(name, count)?;
+        }
+        for (name, sum) in [
+            ("logprob_sum", totals.logprob_sum),
+            ("prefill_seconds", time.prefill.as_secs_f64()),
+            ("decode_seconds", time.decode.as_secs_f64()),
+            ("preemption_seconds", time.preemption.as_secs_f64()),
+            ("tail_seconds", time.tail.as_secs_f64()),
+        ] {
+            dict.set_item(name, sum)?;
+        }
         Ok(dict)
     }
 
@@ -99,11 +121,9 @@ impl Engine {
         py.detach(|| {
             let (engine, (messages, options)) = (self.open()?, parse_chat(chat)?);
             let tokenizer = tokenizer(&engine)?;
-            let text = match continues {
-                true => tokenizer.render_unfinished_chat(&messages, &options),
-                false => tokenizer.render_chat(&messages, &options),
-            };
-            text.and_then(|text| tokenizer.encode(&text, false)).map_err(value_error)
+            tokenizer
+                .encode_conversation(&messages, &options, continues, false)
+                .map_err(value_error)
         })
     }
 
@@ -112,14 +132,15 @@ impl Engine {
     fn encode_turn(&self, py: Python<'_>, chat: &str, turn: &str, last: u32) -> PyResult<Vec<u32>> {
         py.detach(|| {
             let (engine, (opening, options)) = (self.open()?, parse_chat(chat)?);
-            let (turn, eos): (Vec<Value>, _) = (parse(turn)?, &engine.info().limits.eos_token_ids);
+            let (turn, eos): (Messages, _) = (parse(turn)?, &engine.info().limits.eos_token_ids);
             tokenizer(&engine)?
                 .encode_turn(&opening, &turn, &options, last, eos)
                 .map_err(value_error)
         })
     }
 
-    /// Each prompt is its token ids and the JSON of its parameters.
+    /// Each prompt is its token ids and the JSON of its parameters. Results name the `model`.
+    #[allow(clippy::too_many_arguments)]
     fn submit(
         &self,
         py: Python<'_>,
@@ -128,10 +149,13 @@ impl Engine {
         cache_salt: Option<&str>,
         adapter: Option<&str>,
         by_sample: bool,
+        model: &str,
     ) -> PyResult<Batch> {
         let engine = self.open()?;
         let requests = requests(&engine, &prompts, priority, cache_salt, adapter)?;
-        py.detach(move || Batch::submit(&engine, requests, by_sample))
+        let params = prompts.iter().map(|(_, params)| params.as_str());
+        let origins = Origins::new(py, &engine, &self.1, model, &requests, params)?;
+        py.detach(move || Batch::submit(&engine, requests, origins, by_sample))
     }
 
     fn intake(&self) -> PyResult<Option<Intake>> {
@@ -151,7 +175,34 @@ impl Engine {
         let lent = on_device.iter().map(|tensor| tensor.get().0.clone()).collect();
         let control =
             py.detach(|| self.open()?.update_device_weights(update, lent).map_err(from_engine))?;
-        until_done(py, control)
+        let outcome = until_done(py, control);
+        _ = py.detach(|| self.open().map(|engine| self.1.note(&engine)));
+        outcome
+    }
+
+    /// The names of the tensors that are not the engine's, each with the engine's type for it; and
+    /// the fingerprint of `tensors`, if none is missing.
+    fn differences(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Bound<'_, Tensor>>,
+        complete: bool,
+    ) -> PyResult<(BTreeMap<String, &'static str>, Option<String>)> {
+        let tensors = share(&tensors);
+        let (differing, fingerprint) =
+            py.detach(|| self.open()?.differences(tensors, complete).map_err(from_engine))?;
+        Ok((differing.into_iter().map(|(name, dtype)| (name, dtype.name())).collect(), fingerprint))
+    }
+
+    /// As `load_adapter_tensors`, but nothing is loaded.
+    fn adapter_digest(
+        &self,
+        py: Python<'_>,
+        config: &str,
+        tensors: Vec<Bound<'_, Tensor>>,
+    ) -> PyResult<String> {
+        let files = LoraFiles { config: parse(config)?, tensors: share(&tensors) };
+        py.detach(|| self.open()?.adapter_digest(files).map_err(from_adapter))
     }
 
     /// Returns its digest.
@@ -215,7 +266,7 @@ impl Engine {
     }
 }
 
-fn parse_chat(json: &str) -> PyResult<(Vec<Value>, ChatOptions)> {
+fn parse_chat(json: &str) -> PyResult<(Messages, ChatOptions)> {
     let (messages, tools, kwargs) = parse(json)?;
     Ok((messages, ChatOptions { tools, kwargs, ..ChatOptions::default() }))
 }

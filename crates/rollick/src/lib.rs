@@ -75,7 +75,7 @@ mod hub;
 mod load;
 
 pub use config::{Device, EngineConfig};
-pub use hub::model_dir;
+pub use hub::{hub_commit, model_dir};
 pub use load::{LoadError, load, load_with_weights};
 pub use rollick_core::{
     Adapter, Finish, FinishReason, Limits, Logprob, LogprobsMode, Request, RequestError,
@@ -87,8 +87,9 @@ pub use rollick_engine::{
     LoraLimits, Observer, PauseMode, PauseRules, Pending, RequestOutput, RoutedExperts, Routing,
     SampleReport, SleepLevel, Status, Streaming, WakeTags, WeightSpan, WeightUpdate, random_seed,
 };
+pub use rollick_engine::{SampleTotals, TimeSpent};
 pub use rollick_model::{
     DType, DeviceTensor, Intake, IntakeStream, LoraError, LoraFiles, ModelError, NamedTensor,
     WeightError,
 };
-pub use rollick_text::{ChatOptions, TextError, Tokenizer, ToolFormat};
+pub use rollick_text::{ChatOptions, Messages, TextError, Tokenizer, ToolFormat};

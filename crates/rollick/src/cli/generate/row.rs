@@ -119,10 +119,10 @@ fn content(fields: &mut Fields, key: PromptKey) -> Result<Content, String> {
             Err(ambiguous("token_ids", "prompt_token_ids"))
         }
         [("token_ids", ids)] => typed("token_ids", ids).map(Content::TokenIds),
-        [("messages", messages)] => typed("messages", messages).map(Content::Messages),
+        [("messages", messages)] => chat("messages", messages),
         [(key, prompt)] => match typed(key, prompt)? {
             Value::String(text) => Ok(Content::Text(text)),
-            Value::Array(list) if list.iter().all(Value::is_object) => Ok(Content::Messages(list)),
+            Value::Array(list) if list.iter().all(Value::is_object) => chat(key, prompt),
             Value::Array(list) if is_chosen && list.iter().all(Value::is_number) => {
                 typed(key, prompt).map(Content::TokenIds)
             }
@@ -170,6 +170,10 @@ fn doubts(content: &Content, fields: &Fields) -> Vec<String> {
         format!("`{key}` is only kept as metadata, and changes neither prompt nor sampling")
     }));
     doubts
+}
+
+fn chat(key: &str, messages: &RawValue) -> Result<Content, String> {
+    typed(key, messages).map(|messages: crate::Messages| Content::Messages(messages.0))
 }
 
 fn typed<T: DeserializeOwned>(key: &str, value: &RawValue) -> Result<T, String> {

@@ -2,13 +2,7 @@
 
 use std::path::Path;
 
-use crate::{EngineConfig, EngineInfo};
-
-/// The commit that the engine loaded, unless it was given a folder.
-pub fn loaded(engine: &EngineInfo) -> Option<String> {
-    let snapshot = engine.folder.file_name().filter(|_| !Path::new(&engine.model).is_dir());
-    Some(snapshot?.to_str()?.into())
-}
+use crate::EngineConfig;
 
 /// The revision of `model` that gives a line again, unless the flags choose one. A commit says
 /// nothing about a folder or another repository.

@@ -4,8 +4,10 @@
 //! library's. A change that an older release would misread needs a new [`VERSION`].
 
 pub mod commit;
+pub mod exchange;
 mod params;
 mod sample;
+mod stop_order;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::{DeserializeOwned, Error as _};
@@ -13,6 +15,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 pub use self::params::Params;
+use self::sample::FinishReason;
 pub use self::sample::Sample;
 use crate::cli::lines::json_problem;
 use crate::{Device, EngineConfig, Precision};
@@ -44,6 +47,7 @@ pub struct Origin {
     /// Only for a model from the Hub.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
+    /// Of the weights that gave the first token. Empty if Python could not tell which those were.
     pub fingerprint: String,
     pub numerics: String,
     pub params: Params,
@@ -52,6 +56,17 @@ pub struct Origin {
     pub eos_token_ids: Vec<u32>,
     pub metadata: Box<RawValue>,
     pub prompt_token_ids: Vec<u32>,
+    /// Only Python writes them, since the command's weights never change.
+    #[serde(default, deserialize_with = "null_as_empty", skip_serializing_if = "Vec::is_empty")]
+    pub weight_versions: Vec<WeightSpan>,
+}
+
+/// The weights labelled `version` gave tokens `start..end` of the sample.
+#[derive(Serialize, Deserialize)]
+pub struct WeightSpan {
+    pub version: String,
+    pub start: usize,
+    pub end: usize,
 }
 
 /// Tells the lines of one run, and of its shards, from those of any other.
@@ -88,23 +103,37 @@ pub fn opening() -> String {
     format!(r#"{{"version":{VERSION},"run":{{"seed":""#)
 }
 
+pub fn check_version(line: &[u8]) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: Option<u32>,
+    }
+    match parse_part::<Versioned>(line)?.version {
+        Some(VERSION) => Ok(()),
+        Some(version) => bail!(
+            "it has rollout format version {version}, and this release reads version {VERSION}; \
+             upgrade Rollick"
+        ),
+        None => bail!("it is not a rollout: it has no `version`"),
+    }
+}
+
 impl Rollout {
     /// Keys that a user has added are ignored.
     pub fn parse(line: &[u8]) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: Option<u32>,
-        }
-        match parse_part::<Versioned>(line)?.version {
-            Some(VERSION) => {}
-            Some(version) => bail!(
-                "it has rollout format version {version}, and this release reads version \
-                 {VERSION}; upgrade Rollick"
-            ),
-            None => bail!("it is not a rollout: it has no `version`"),
-        }
+        check_version(line)?;
         // In parts, because `flatten` would round the logprobs through f64.
         Ok(Self { origin: parse_part(line)?, sample: parse_part(line)? })
+    }
+
+    /// How many of its tokens the weights of `fingerprint` gave, if an update or an abort came
+    /// before the sample's own end.
+    pub fn prefix(&self) -> Option<usize> {
+        let len = self.sample.token_ids.len();
+        match &self.origin.weight_versions[..] {
+            [first, _, ..] if (1..len).contains(&first.end) => Some(first.end),
+            _ => (self.sample.finish_reason == FinishReason::Abort).then_some(len),
+        }
     }
 
     /// With its newline.
@@ -129,7 +158,7 @@ impl Origin {
     }
 }
 
-fn parse_part<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
+pub fn parse_part<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     ensure!(line.starts_with(b"{"), "it is not a rollout: it is not a JSON object");
     let mut json = serde_json::Deserializer::from_slice(line);
     let part = serde_path_to_error::deserialize(&mut json).map_err(|error| {
@@ -146,6 +175,11 @@ fn parse_part<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     Ok(part)
 }
 
+/// A table tool gives each line the keys of all the others.
+fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<WeightSpan>, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
 fn to_decimal<S: Serializer>(seed: &u64, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(seed)
 }
@@ -158,7 +192,7 @@ fn from_decimal<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Er
 mod tests {
     use proptest::prelude::*;
 
-    use super::sample::{FinishReason, StopReason};
+    use super::sample::StopReason;
     use super::*;
 
     /// Written by the first release. Never regenerate it.

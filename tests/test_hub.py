@@ -349,6 +349,16 @@ def test_shards_are_fetched_by_the_index(hub, files, tmp_path):
     assert_refused(sample(HF_HUB_OFFLINE="1"), f"lacks {shards[-1]}")
 
 
+def test_an_adapter_beside_the_model_arrives_after_it(hub, files):
+    """The loader tells by their times whether the model may be only the adapter's base."""
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"an adapter"}
+    snapshot = hub.folder / "snapshots" / hub.push(files | adapter)
+    hub.faults[f"/cdn/{snapshot.name}/{WEIGHTS}"] = iter([503])
+    sample()
+    assert files_of(snapshot) == files | adapter
+    assert hub.requests[-1][0].endswith("/adapter_model.safetensors")
+
+
 def test_no_name_leads_out_of_the_cache(hub, files):
     hub.push(files | {"additional_chat_templates/../../../out.jinja": b"text"})
     loads()

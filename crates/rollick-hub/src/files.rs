@@ -12,6 +12,7 @@ use crate::listing::{Listing, stays_inside};
 const CONFIG: &str = "config.json";
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+const ADAPTER: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
 /// Nearly every model has these, and they decide where a sample ends.
 const USUAL: [&str; 3] = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"];
@@ -25,7 +26,7 @@ pub enum Part {
 
 /// The files of `listing` that the loader would read and `snapshot` lacks. Shards are among them
 /// only when the index is there.
-pub fn missing<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a str> {
+fn missing<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a str> {
     let shards = shards(snapshot);
     let is_needed = |name: &str| match name {
         "tokenizer.json" | "tokenizer_config.json" => true,
@@ -35,7 +36,7 @@ pub fn missing<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a
         CONFIG | SINGLE | INDEX | "generation_config.json" | "chat_template.jinja" => true,
         // So that an adapter is refused as one, alone or beside its base.
         "adapter_config.json" => true,
-        "adapter_model.safetensors" | "adapter_model.bin" => listing.contains_key(CONFIG),
+        _ if ADAPTER.contains(&name) => listing.contains_key(CONFIG),
         _ => {
             let is_template =
                 name.starts_with("additional_chat_templates/") && name.ends_with(".jinja");
@@ -45,6 +46,14 @@ pub fn missing<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a
     (listing.keys().map(String::as_str))
         .filter(|name| is_needed(name) && stays_inside(name) && !snapshot.join(name).is_file())
         .collect()
+}
+
+/// What to download next. The index names the shards. An adapter beside a model comes last: the
+/// loader would take a model that was written after it for their merge, and load that.
+pub fn next_round<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a str> {
+    let (adapter, rest): (Vec<_>, Vec<_>) =
+        missing(snapshot, listing, part).into_iter().partition(|name| ADAPTER.contains(name));
+    if rest.is_empty() { adapter } else { rest }
 }
 
 /// None for a broken index, which the loader reports.

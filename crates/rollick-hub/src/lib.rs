@@ -17,6 +17,9 @@ pub use files::Part;
 use listing::{is_commit, stays_inside};
 use settings::Settings;
 
+/// Of downloads: see [`files::next_round`].
+const ROUNDS: usize = 3;
+
 /// The folder of the model `owner/name` at a branch, tag or commit, by default `main`. The folder
 /// is named after the commit.
 pub fn fetch(model: &str, revision: Option<&str>, part: Part) -> Result<PathBuf, Error> {
@@ -85,15 +88,9 @@ fn update(
         }
     };
     let snapshot = cache.snapshot(&commit);
-    // The first round brings the index, which names the shards.
-    for _ in 0..2 {
-        download::all(
-            client,
-            cache,
-            &commit,
-            &listing,
-            &files::missing(&snapshot, &listing, part),
-        )?;
+    for _ in 0..ROUNDS {
+        let names = files::next_round(&snapshot, &listing, part);
+        download::all(client, cache, &commit, &listing, &names)?;
     }
     if !snapshot.is_dir() {
         return Err(Error::NoModel);

@@ -25,6 +25,7 @@ const SHADES: [f32; 7] = [0.9, 0.7, 0.5, 0.25, 0.1, 0.03, 0.01];
 #[derive(Deserialize)]
 pub struct Details {
     pub model: Option<String>,
+    pub commit: Option<String>,
     pub text: Option<String>,
     pub metadata: Option<Box<RawValue>>,
     top_logprobs: Option<Vec<Vec<Alternative>>>,

@@ -13,6 +13,8 @@ class Origin:
     """With the prompt and the seed, this is all that it takes to get a sample again."""
 
     model: str
+    commit: str | None = None
+    """The one that was loaded, for a model from the Hub."""
     fingerprint: str | None
     """Of the weights that gave the first token. None if, during the call, their label was given
     to other weights too."""

@@ -143,6 +143,7 @@ def _fields(group: RequestOutput, sample: Completion) -> dict[str, Any]:
     params |= {"enable_return_routed_experts": origin.records_experts, "adapter": origin.adapter}
     fields = {
         "model": origin.model,
+        "commit": origin.commit,
         "fingerprint": origin.fingerprint or "",
         "numerics": origin.numerics,
         "params": params,
@@ -252,6 +253,7 @@ def _output(line: dict[str, Any], extra: dict[str, Any]) -> RequestOutput:
     params = line["params"]
     origin = Origin(
         model=line["model"],
+        commit=line.get("commit"),
         fingerprint=line["fingerprint"] or None,
         numerics=line["numerics"],
         adapter=params.pop("adapter", None),

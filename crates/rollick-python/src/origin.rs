@@ -78,6 +78,7 @@ impl Origins {
             let params = &*shared.entry(params).or_insert_with(|| PyString::new(py, params));
             let fields = PyDict::new(py);
             fields.set_item("model", model)?;
+            fields.set_item("commit", rollick::hub_commit(info))?;
             fields.set_item("numerics", &info.numerics)?;
             fields.set_item("adapter", request.adapter.as_ref().map(|one| one.digest()))?;
             fields.set_item("params_json", params)?;

@@ -117,7 +117,9 @@ impl Cards {
             "it changed while the file was read"
         );
         let details: Details = parse_part(text.as_bytes())?;
-        let tokenizer = self.speller.of(details.model.as_deref().unwrap_or_default());
+        let tokenizer = self
+            .speller
+            .of(details.model.as_deref().unwrap_or_default(), details.commit.as_deref());
         if let (Some(tokenizer), Some(text)) = (&tokenizer, &details.text) {
             self.speller.check(tokenizer, &line.token_ids, text);
         }

@@ -26,7 +26,7 @@ test: lint develop $(VENV)/transformers4 $(VENV)/verl $(VENV)/nvrtc13.0
 		ROLLICK_TEST_MODEL=$$model ROLLICK_TEST_DEVICE=$$device \
 		cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights:: || exit; \
 	done; done
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not gpu and not slow"
 
 # Makes `import rollick` in the venv find this tree and its debug build. With --all-targets, the
 # build shares every dependency with `cargo test`.
@@ -80,6 +80,11 @@ bench: $(VENV)/installed
 .PHONY: test-large
 test-large: develop
 	ROLLICK_TEST_LARGE_MODELS=1 $(BIN)/pytest -s tests/test_accuracy.py -k large
+
+# The Python tests that no emulator can stand in for.
+.PHONY: test-gpu
+test-gpu: develop
+	ROLLICK_TEST_DEVICE=cuda $(BIN)/pytest -m gpu tests/python/test_gpu_*.py
 
 # Whole GRPO runs of verl's trainers, on CPUs.
 .PHONY: test-verl-training

@@ -25,3 +25,28 @@ def real_model():
     except OSError as error:
         pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
     return Path(cached_file(REAL_MODEL, "config.json", local_files_only=True)).parent
+
+
+def pytest_configure(config):
+    for marker in [
+        "gpu: needs a GPU; `make test-gpu` and the GPU bundle run it",
+        "slow: needs large models or whole training runs, and has a target of its own",
+    ]:
+        config.addinivalue_line("markers", marker)
+
+
+def without_skips(report):
+    """In CI a skip would hide a failed download or a missing package."""
+    if os.environ.get("CI") and report.skipped:
+        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return without_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return without_skips((yield))

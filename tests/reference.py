@@ -83,7 +83,7 @@ def assert_close(got, expected):
     error = (got - expected).abs()
     print(f"{len(got)} logprobs: mean error {error.mean():.1e}, worst {error.max():.1e}")
     assert error.mean() <= 1e-4
-    assert error.max() <= 2e-3
+    assert error.max() <= 5e-4
 
 
 def assert_matches_transformers(folder, prompt, new_tokens=40, loader=AutoModelForCausalLM):

@@ -42,6 +42,7 @@ def download(name):
     return snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
 
 
+@pytest.mark.slow
 @large
 @pytest.mark.parametrize("name", [LARGE_MIXTURE, "allenai/OLMo-2-0425-1B-Instruct"])
 def test_a_large_real_model(name):
@@ -49,6 +50,7 @@ def test_a_large_real_model(name):
     assert_matches_transformers(model, prose(model, 1200), new_tokens=100)
 
 
+@pytest.mark.slow
 @large
 @pytest.mark.parametrize("name", [LARGE_MIXTURE, "HuggingFaceTB/SmolLM2-1.7B-Instruct"])
 def test_a_large_real_model_in_fast(name):

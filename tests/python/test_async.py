@@ -8,7 +8,7 @@ from collections import UserDict
 import pytest
 from harness import PATIENCE, wait_for
 
-from rollick import EngineError, SamplingParams
+from rollick import Engine, EngineError, SamplingParams
 
 SHORT = SamplingParams(seed=1, max_tokens=4, ignore_eos=True)
 ENDLESS = SamplingParams(ignore_eos=True)
@@ -22,11 +22,20 @@ async def until(condition):
     await asyncio.to_thread(wait_for, condition)
 
 
-def test_groups_come_as_they_finish(engine):
+def test_groups_come_as_they_finish(folder):
     params = [SamplingParams(n=2, seed=1, max_tokens=n, ignore_eos=True) for n in (200, 1, 100)]
-    outputs = asyncio.run(collect(engine.generate_async([[5]] * 3, params)))
-    whole = engine.generate([[5]] * 3, params)
-    assert outputs == [whole[1], whole[2], whole[0]]
+
+    async def main():
+        # They start in one step, and without drafts each step gives each of them one token.
+        engine.pause("keep")
+        outputs = asyncio.create_task(collect(engine.generate_async([[5]] * 3, params)))
+        await until(lambda: engine.stats.waiting == 6)
+        engine.resume()
+        return await outputs
+
+    with Engine(folder, threads=1, speculation="off") as engine:
+        whole = engine.generate([[5]] * 3, params)
+        assert asyncio.run(main()) == [whole[1], whole[2], whole[0]]
 
 
 def test_many_calls_take_no_threads(engine):

@@ -13,7 +13,10 @@ from rollick import Engine
 
 DEVICE = os.environ.get("ROLLICK_TEST_DEVICE", "cuda-emulator")
 
-pytestmark = pytest.mark.skipif(DEVICE.startswith("cuda-emulator"), reason="it needs a GPU")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(DEVICE.startswith("cuda-emulator"), reason="it needs a GPU"),
+]
 
 
 def live_a_life(folder):

@@ -265,6 +265,7 @@ def test_a_bad_tensor_is_named_and_nothing_changes(engine, folder, name, spoil, 
     assert (state(engine), engine.weight_version) == (before, "default")
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(EMULATED, reason="it needs a GPU")
 def test_an_update_waits_for_the_work_that_torch_has_queued(engine, folder):
     weights = stepped(folder)

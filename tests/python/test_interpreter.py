@@ -61,18 +61,24 @@ def test_ctrl_c_aborts_and_leaves_the_engine_usable(folder):
 
 def test_ctrl_c_ends_a_wait_for_the_engine(folder):
     script = """
+        import numpy as np
+
         def interrupt():
-            time.sleep(0.3)
+            main = threading.main_thread().ident
+            until(lambda: sys._current_frames()[main].f_code.co_name == "update_weights")
             os.kill(os.getpid(), signal.SIGINT)
 
-        import numpy as np
+        def tensors():
+            yield "model.norm.weight", np.ones(96, np.float32)
+            # With the tensors taken, all that is left of the call is to wait.
+            threading.Thread(target=interrupt).start()
+
         worker = threading.Thread(target=endless)
         worker.start()
         until(lambda: engine.stats.running)
         before = engine.fingerprint
-        threading.Thread(target=interrupt).start()
         try:
-            engine.update_weights({"model.norm.weight": np.ones(96, np.float32)})
+            engine.update_weights(tensors())
         except KeyboardInterrupt:
             engine.pause("abort")
             worker.join()

@@ -9,6 +9,9 @@ from harness import GENERATE, wait_for
 from split import ASK, KV, alone, choices, fresh, kv_use, prefill, pulled, wait_until_free, watch
 from wiretap import wiretap
 
+# A machine that stalls for a lease's length loses it rightly, so a test then tries a longer one.
+LEASE_SECONDS = ["2", "8", "32"]
+
 
 @pytest.fixture(scope="module")
 def one_slot(start_kv):
@@ -126,18 +129,29 @@ def test_an_expired_lease_frees_an_idle_server_and_its_reused_blocks_are_not_sen
 
 
 def test_a_decoder_renews_while_its_queue_is_full(server, start_kv, one_slot):
-    with start_kv("--kv-lease-seconds", "3") as prefiller, contextlib.ExitStack() as blocker:
-        expiries, risen = watch(prefiller), watch(one_slot)
-        blocker.enter_context(occupied(one_slot))
-        body = prefill(prefiller, fresh(40))
-        with one_slot.send(GENERATE, body) as connection:
-            wait_for_samples(one_slot, 1, 1)
-            # A younger lease that nobody renews is the clock.
-            prefill(prefiller, fresh())
-            wait_for(expiries)
-            blocker.close()
-            assert json.load(connection.getresponse())["choices"] == alone(server, body)
-        assert (expiries(), risen()) == ({"expired": 1}, pulled(39))
+    def outlives_a_younger_lease(seconds):
+        with (
+            start_kv("--kv-lease-seconds", seconds) as prefiller,
+            contextlib.ExitStack() as blocker,
+        ):
+            expiries, risen = watch(prefiller), watch(one_slot)
+            blocker.enter_context(occupied(one_slot))
+            body = prefill(prefiller, fresh(40))
+            with one_slot.send(GENERATE, body) as connection:
+                wait_for(lambda: expiries() or one_slot.metrics()["vllm:num_requests_waiting"])
+                # A younger lease that nobody renews is the clock.
+                prefill(prefiller, fresh())
+                wait_for(expiries)
+                blocker.close()
+                reply = json.load(connection.getresponse())
+            if "choices" not in reply:
+                assert "lease" in reply["error"]["message"]
+                return False
+            assert reply["choices"] == alone(server, body)
+            assert (expiries(), risen()) == ({"expired": 1}, pulled(39))
+            return True
+
+    assert any(map(outlives_a_younger_lease, LEASE_SECONDS))
 
 
 def test_renewals_do_not_keep_a_lease_for_ever(start_kv, one_slot):

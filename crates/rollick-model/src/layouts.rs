@@ -1,21 +1,44 @@
 //! Brings the ways in which checkpoints and trainers name and fuse tensors to one: that of names.rs,
 //! with three matrices for each expert. So the same weights have one fingerprint in any layout.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use crate::ModelConfig;
 use crate::given::Given;
 
+/// What DDP, DeepSpeed and PEFT put before a name.
+const PREFIXES: [&str; 2] = ["module.", "base_model.model."];
+/// What torch.compile, activation checkpointing and FSDP put in a name, wherever they wrap.
+const INFIXES: [&str; 3] = ["_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."];
+
+/// A name without what a trainer's wrappers add to it.
+pub(crate) fn unwrapped(name: &str) -> Cow<'_, str> {
+    let mut name = Cow::from(name);
+    for infix in INFIXES {
+        if name.contains(infix) {
+            name = name.replace(infix, "").into();
+        }
+    }
+    let mut rest = &*name;
+    while let Some(inner) = PREFIXES.iter().find_map(|prefix| rest.strip_prefix(prefix)) {
+        rest = inner;
+    }
+    if rest.len() == name.len() { name } else { rest.to_owned().into() }
+}
+
 impl ModelConfig {
     /// False for a tensor that no text passes through, such as one of a vision tower.
     pub(crate) fn uses(&self, name: &str) -> bool {
+        let name = unwrapped(name);
         // Old checkpoints store the rope frequencies, which the config gives too.
         !name.ends_with("rotary_emb.inv_freq")
             && !self.family.unused.iter().any(|prefix| name.starts_with(prefix))
     }
 
     pub(crate) fn standard_name(&self, name: &str) -> String {
-        self.family.renames.iter().fold(name.into(), |name, (from, to)| name.replacen(from, to, 1))
+        let name = unwrapped(name).into_owned();
+        self.family.renames.iter().fold(name, |name, (from, to)| name.replacen(from, to, 1))
     }
 }
 

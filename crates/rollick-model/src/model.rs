@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use crate::checkpoint::{CHANGED, Watch};
 use crate::identity::Facet;
-use crate::{ModelConfig, ModelError, NamedTensor, Schema, Weights, checkpoint};
+use crate::{ModelConfig, ModelError, NamedTensor, Schema, Weights, checkpoint, digest};
 
-/// A config and all its weights. Drop it once a back end has packed them.
+/// A config and all its weights. Once a back end has packed them, check that they are unchanged,
+/// and drop it.
 pub struct Model {
     pub schema: Schema,
     pub weights: Weights,
@@ -13,9 +15,26 @@ pub struct Model {
 
 impl Model {
     pub fn open(dir: &Path) -> Result<Self, ModelError> {
-        let config = ModelConfig::load(dir)?;
-        let tensors = checkpoint::map(&config, dir)?;
-        Self::new(dir, config, tensors)
+        let (mut model, watch) = Watch::during(|watch| {
+            watch.add(dir.join("config.json"));
+            let config = ModelConfig::load(dir)?;
+            let tensors = checkpoint::map(&config, dir, watch)?;
+            Self::new(dir, config, tensors)
+        })?;
+        model.weights.mapped = Some((dir.into(), watch));
+        Ok(model)
+    }
+
+    /// Fails if what a back end has packed may not be what [`Model::open`] found and hashed.
+    pub fn check_unchanged(&self) -> Result<(), ModelError> {
+        let Some((dir, watch)) = &self.weights.mapped else { return Ok(()) };
+        // A file's times miss a write through a map, or one that had begun before.
+        let again = digest::all(&self.weights.tensors);
+        watch.check()?;
+        match again.iter().find(|&(name, digest)| self.weights.digests[name] != *digest) {
+            Some((name, _)) => Err(ModelError::new(dir, format!("tensor {name}: {CHANGED}"))),
+            None => Ok(()),
+        }
     }
 
     /// Takes only the config from the folder.

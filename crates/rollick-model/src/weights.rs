@@ -1,8 +1,10 @@
 //! Checks tensors against a model, for loading and for updates alike.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::checkpoint::Watch;
 use crate::digest::{self, Digest, Digests};
 use crate::given::Given;
 use crate::layouts::Fused;
@@ -38,7 +40,7 @@ pub struct Schema {
 
 /// Some or all of a model's tensors, each with the right name and shape.
 pub struct Weights {
-    tensors: BTreeMap<String, NamedTensor>,
+    pub(crate) tensors: BTreeMap<String, NamedTensor>,
     on_device: BTreeMap<String, DeviceTensor>,
     /// Of those in host memory.
     pub digests: Digests,
@@ -46,6 +48,8 @@ pub struct Weights {
     pub whole: bool,
     /// The name that a tensor came under, where that is another, for messages.
     given_names: BTreeMap<String, Arc<str>>,
+    /// The folder that the tensors are mapped from, and its files.
+    pub(crate) mapped: Option<(PathBuf, Watch)>,
 }
 
 impl Weights {
@@ -145,7 +149,7 @@ impl Schema {
             }
         }
         let (digests, whole) = (digest::all(&tensors), missing.is_none());
-        Ok(Weights { tensors, on_device, digests, whole, given_names })
+        Ok(Weights { tensors, on_device, digests, whole, given_names, mapped: None })
     }
 
     /// Checks a name and a shape alone. False is a tensor that an update would skip.
@@ -165,7 +169,9 @@ impl Schema {
             return Ok((name, None));
         }
         let Some(fused) = Fused::find(&name, &self.config, &self.shapes) else {
-            return refuse(given, "has no place in the model of config.json");
+            let of_peft = name.contains(".base_layer.") || name.contains(".lora_");
+            let advice = if of_peft { "; save what PEFT's merge_and_unload returns" } else { "" };
+            return refuse(given, format!("has no place in the model of config.json{advice}"));
         };
         check_shape(given, shape, &fused.shape)?;
         Ok((name, Some(fused)))

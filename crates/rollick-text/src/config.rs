@@ -20,8 +20,10 @@ pub(crate) struct Config {
     pub named_tokens: BTreeMap<String, Token>,
     /// Special tokens with no name.
     pub extra_tokens: Vec<Token>,
-    /// In the order of their ids.
-    pub added_tokens: Vec<Token>,
+    /// By id.
+    pub added_tokens: BTreeMap<u32, Token>,
+    /// Those of added_tokens.json, by id. Any that tokenizer.json has come first.
+    pub legacy_tokens: BTreeMap<u32, Token>,
     pub templates: BTreeMap<String, TemplateSource>,
     pub sanitize_control_tokens: bool,
     /// The control tokens that are not special. Without it, each template shows them.
@@ -81,8 +83,10 @@ impl Config {
             chat_control_tokens,
             mut rest,
         } = read_json(&path)?;
+        let mut legacy_ids = BTreeMap::<String, u32>::new();
         if added_tokens_decoder.is_none() {
-            // Only the older layout, without `added_tokens_decoder`, takes tokens from this file.
+            // Only the older layout, without `added_tokens_decoder`, takes tokens from these files.
+            legacy_ids = read_json(&dir.join("added_tokens.json"))?;
             rest.extend(read_json::<Map<_, _>>(&dir.join("special_tokens_map.json"))?);
         }
 
@@ -113,16 +117,36 @@ impl Config {
         if templates.is_empty() {
             templates = chat_template.map(Templates::by_name).unwrap_or_default();
         }
-        let added_tokens = added_tokens.into_values().collect();
+        let legacy = |(content, id): (String, u32)| {
+            let special = named_tokens.values().chain(&extra_tokens).any(|t| t.content == content);
+            (id, Token { content, special, ..Token::default() })
+        };
+        let legacy_tokens = legacy_ids.into_iter().map(legacy).collect();
         Ok(Self {
             named_tokens,
             extra_tokens,
             added_tokens,
+            legacy_tokens,
             templates,
             sanitize_control_tokens: sanitize_control_tokens == Some(true),
             chat_control_tokens,
         })
     }
+}
+
+/// The id of the tokenizer's EOS in a folder without tokenizer.json, if its files name one.
+pub fn declared_eos_token_id(dir: &Path) -> Result<Option<u32>, TextError> {
+    let config = Config::load(dir)?;
+    let Some(Token { content: eos, .. }) = config.named_tokens.get("eos_token") else {
+        return Ok(None);
+    };
+    let mut added = config.added_tokens.iter().chain(&config.legacy_tokens);
+    if let Some((&id, _)) = added.find(|(_, token)| token.content == *eos) {
+        return Ok(Some(id));
+    }
+    let vocabulary: BTreeMap<String, u32> = read_json(&dir.join("vocab.json"))?;
+    let reason = format!("no tokenizer.json, vocab.json or added token has an id for {eos:?}");
+    vocabulary.get(eos).map(|&id| Some(id)).ok_or_else(|| TextError::load(dir, reason))
 }
 
 impl Token {

@@ -11,6 +11,7 @@ mod tokenizer;
 mod tool_calls;
 
 pub use chat::{ChatOptions, Messages};
+pub use config::declared_eos_token_id;
 pub use error::TextError;
 pub use guide::{Guides, ToolChoice, tool_grammar};
 pub use reasoning::ReasoningStream;

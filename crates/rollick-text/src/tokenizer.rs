@@ -274,8 +274,11 @@ fn build(json: &str, config: &Config) -> tokenizers::Result<tokenizers::Tokenize
     // The config may declare tokens that tokenizer.json lacks, or holds as ordinary ones.
     let is_named = |text: &str| config.named_tokens.values().any(|token| token.content == text);
     let declared =
-        config.added_tokens.iter().map(|t| t.to_added(t.special || is_named(&t.content)));
+        config.added_tokens.values().map(|t| t.to_added(t.special || is_named(&t.content)));
     tokenizer.add_tokens(declared)?;
+    let known = tokenizer.get_added_tokens_decoder();
+    let legacy = config.legacy_tokens.iter().filter(|(id, _)| !known.contains_key(id));
+    tokenizer.add_tokens(legacy.map(|(_, token)| token.to_added(token.special)))?;
     let added = tokenizer.get_added_vocabulary().get_vocab();
     let missing: Vec<_> = (config.named_tokens.values().chain(&config.extra_tokens))
         .filter(|token| !added.contains_key(&token.content))

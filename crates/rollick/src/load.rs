@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rollick_core::{BLOCK_SIZE, Limits};
 use rollick_engine::{Engine, Setup, check_weight_version};
 use rollick_model::{DType, Model, ModelConfig, ModelError, NamedTensor};
-use rollick_text::{TextError, Tokenizer};
+use rollick_text::{TextError, Tokenizer, declared_eos_token_id};
 
 use crate::backend::{Backend, Sizes};
 use crate::{EngineConfig, model_dir};
@@ -70,7 +70,8 @@ fn setup(
     let stored = model.schema.decoder(&model.weights).head().dtype();
     let dtype = stored.filter(|_| !backend.is_gpu()).unwrap_or(DType::Bf16);
     let executor = backend.executor(model, config, &sizes)?;
-    let eos_token_ids = eos_token_ids(shape, tokenizer.as_ref());
+    model.check_unchanged()?;
+    let eos_token_ids = eos_token_ids(shape, tokenizer.as_ref(), dir);
     Ok(Setup {
         executor,
         tokenizer,
@@ -89,13 +90,24 @@ fn setup(
 }
 
 /// The tokenizer's EOS comes first, as in vLLM: a fine-tune often changes it and not the configs.
-fn eos_token_ids(config: &ModelConfig, tokenizer: Option<&Tokenizer>) -> Vec<u32> {
-    let first = tokenizer.and_then(Tokenizer::eos_token_id);
+fn eos_token_ids(config: &ModelConfig, tokenizer: Option<&Tokenizer>, dir: &Path) -> Vec<u32> {
+    let first = match tokenizer {
+        Some(tokenizer) => tokenizer.eos_token_id(),
+        None => declared_eos_token_id(dir).unwrap_or_else(|error| {
+            tracing::warn!("samples will not stop at the tokenizer's EOS: {error}");
+            None
+        }),
+    };
     let others = config.eos_token_ids.iter().copied().filter(|&id| Some(id) != first);
     let (ids, outside): (Vec<_>, Vec<_>) =
         first.into_iter().chain(others).partition(|&id| (id as usize) < config.vocab_size);
     if !outside.is_empty() {
         tracing::warn!("the EOS ids {outside:?} are outside the vocabulary, and can stop nothing");
+    } else if ids.is_empty() {
+        tracing::warn!(
+            "no EOS will stop a sample: config.json and generation_config.json have no \
+            `eos_token_id`, and tokenizer_config.json has no `eos_token`"
+        );
     }
     ids
 }

@@ -1,6 +1,7 @@
 """Adapters in Ray's object store, so that a replacement gets the ones that the others have."""
 
 import json
+import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,8 @@ from .._adapters import folder_of, tensors_of
 from .._engine import Engine
 from . import _weights
 
-_FILES = ("adapter_config.json", "adapter_model.safetensors")
+# The engine refuses an adapter_model.bin that is the later save, so the copies keep their times.
+_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ def store(source: Any, config: Any) -> StoredAdapter:
     if not Path(folder).is_dir():
         raise ValueError(f"{folder}: there is no such folder")
     paths = filter(Path.is_file, (Path(folder, name) for name in _FILES))
-    return _Folder(folder, ray.put({path.name: path.read_bytes() for path in paths}))
+    files = {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
+    return _Folder(folder, ray.put(files))
 
 
 def load(engine: Engine, name: str, adapter: StoredAdapter) -> None:
@@ -49,8 +52,9 @@ def load(engine: Engine, name: str, adapter: StoredAdapter) -> None:
         return
     with tempfile.TemporaryDirectory(prefix="rollick-") as folder:
         files: Any = ray.get(adapter.files)
-        for file, content in files.items():
+        for file, (content, written) in files.items():
             Path(folder, file).write_bytes(content)
+            os.utime(Path(folder, file), ns=(written, written))
         try:
             engine.load_adapter(name, folder)
         except ValueError as error:

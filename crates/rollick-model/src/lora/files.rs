@@ -2,11 +2,10 @@
 
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::tensor::Bytes;
+use crate::checkpoint::{Chosen, Watch};
 use crate::{ModelError, NamedTensor, Schema, checkpoint, json};
 
 const CONFIG: &str = "adapter_config.json";
@@ -41,14 +40,19 @@ impl LoraFiles {
                 }
             }
         };
-        let config = json::read(&checked(CONFIG, MAX_CONFIG_BYTES, "")?)?;
-        let path = checked(WEIGHTS, most_bytes(schema, max_rank), " at this --max-lora-rank")?;
-        let shard: Bytes =
-            Arc::new(fs::read(&path).map_err(|error| ModelError::new(&path, error))?);
-        let mut tensors = Vec::new();
-        checkpoint::add_shard(&shard, |_| true, &mut tensors)
-            .map_err(|problem| ModelError::new(&path, problem))?;
-        Ok(Self { config, tensors })
+        let read = |watch: &mut Watch| {
+            watch.add(dir.join(CONFIG));
+            watch.add(dir.join(WEIGHTS));
+            let config = json::read(&checked(CONFIG, MAX_CONFIG_BYTES, "")?)?;
+            let path = checked(WEIGHTS, most_bytes(schema, max_rank), " at this --max-lora-rank")?;
+            let shard = checkpoint::copy(&path).map_err(|error| ModelError::new(&path, error))?;
+            let mut tensors = Vec::new();
+            checkpoint::add_shard(&shard, |_| true, &mut tensors)
+                .map_err(|problem| ModelError::new(&path, problem))?;
+            Chosen::new(dir, vec![path], &tensors).check_torch(&[dir.join("adapter_model.bin")])?;
+            Ok(Self { config, tensors })
+        };
+        Ok(Watch::during(read)?.0)
     }
 }
 

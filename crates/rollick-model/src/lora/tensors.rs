@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::config::LoraConfig;
 use super::{Factors, LoraError};
 use crate::digest::digest;
-use crate::layouts::Fused;
+use crate::layouts::{Fused, unwrapped};
 use crate::names::{EMBEDDING, HEAD};
 use crate::weights::refuse;
 use crate::{Digests, NamedTensor, Schema, WeightError};
@@ -77,9 +77,9 @@ fn pairs(
 ) -> Result<BTreeMap<String, [NamedTensor; 2]>, WeightError> {
     let mut found: BTreeMap<String, [Option<NamedTensor>; 2]> = BTreeMap::new();
     for tensor in tensors {
-        let name = tensor.name.strip_prefix("base_model.model.").unwrap_or(&tensor.name);
+        let name = unwrapped(&tensor.name);
         // SkyRL writes vLLM's name for the text of a multimodal model.
-        let name = name.strip_prefix("language_model.").unwrap_or(name);
+        let name = name.strip_prefix("language_model.").unwrap_or(&name);
         if !schema.config.uses(name) || is_copy(schema, base, name, &tensor) {
             continue;
         }

@@ -4,6 +4,7 @@ mod arguments;
 pub(crate) mod control;
 mod json;
 mod messages;
+mod nesting;
 mod python;
 mod template;
 

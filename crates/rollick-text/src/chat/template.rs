@@ -11,7 +11,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use regex::{Captures, Regex};
 
 use super::control::Quoter;
-use super::{json, python};
+use super::{json, nesting, python};
 use crate::TextError;
 use crate::config::TemplateSource;
 
@@ -35,8 +35,12 @@ pub(super) struct Template {
 impl Template {
     pub fn compile(TemplateSource { file, text }: TemplateSource, quoter: Option<Quoter>) -> Self {
         let mut env = environment();
-        let mentions = (env.add_template_owned(NAME, translate(&text)))
-            .and_then(|()| Ok(env.get_template(NAME)?.undeclared_variables(false)));
+        let compile = || {
+            nesting::check_source(&text)?;
+            env.add_template_owned(NAME, translate(&text))?;
+            Ok(env.get_template(NAME)?.undeclared_variables(false))
+        };
+        let mentions = nesting::on_deep_stack(compile).flatten();
         let knows_developer = text.contains("'developer'") || text.contains("\"developer\"");
         Self { file, mentions, env, knows_developer, quoter }
     }
@@ -53,9 +57,13 @@ impl Template {
     ) -> Result<String, TextError> {
         let mentions = self.mentions.as_ref().map_err(|error| self.explain(error))?;
         let context = Arc::new(Context::new(variables));
-        let text = (self.env.get_template(NAME))
-            .and_then(|template| template.render(Value::from_dyn_object(context.clone())))
-            .map_err(|error| self.explain(&error))?;
+        // An error holds the template's values, so it too must end on that stack.
+        let render = || {
+            (self.env.get_template(NAME))
+                .and_then(|template| template.render(Value::from_dyn_object(context.clone())))
+                .map_err(|error| self.explain(&error))
+        };
+        let text = nesting::on_deep_stack(render).map_err(|error| self.explain(&error))??;
         // `mentions` misses slices and `set x = x | default(..)`; the run misses untaken branches.
         match must_read.find(|&name| !mentions.contains(name) && !context.was_read(name)) {
             Some(name) => Err(TextError::Unread(name.into())),
@@ -109,6 +117,7 @@ fn environment() -> Environment<'static> {
     env.set_auto_escape_callback(|_| AutoEscape::None);
     env.set_fuel(Some(FUEL));
     python::install(&mut env);
+    nesting::install(&mut env);
     env.add_filter("tojson", json::tojson);
     env.add_function("raise_exception", |message: Value| -> Result<Value, Error> {
         Err(Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
@@ -138,7 +147,7 @@ fn translate(source: &str) -> String {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let rewrite = |tag: &Captures| match tag.name("open") {
         Some(open) => format!("{}with{}", open.as_str(), &tag["close"]),
-        None => tag[0].to_owned(),
+        None => nesting::check_assignment(&tag[0]),
     };
     TAG.replace_all(&source, rewrite).into_owned()
 }

@@ -199,3 +199,54 @@ fn tools_that_are_unread_or_malformed_are_refused() {
     assert_fails(with_tools(vec![json!({}), json!(1)]), "tools[1]");
     assert_eq!(with_tools(vec![]).unwrap(), "x");
 }
+
+#[test]
+fn no_expression_overflows_the_stack() {
+    for (start, step, end) in [
+        ("{{ 1", " + 1", " }}"),
+        ("{{ x", " ~ x", " }}"),
+        ("{{ x", " or x", " }}"),
+        ("{{ 1", " | string", " }}"),
+        ("{{ 'a'", "[0]", " }}"),
+        ("{{ 1", " if 1", " }}"),
+        ("{{ ", "1 if x else ", "1 }}"),
+        ("{{ ", "-", "1 }}"),
+        ("{{ ", "not ", "x }}"),
+        ("{% if x %}", "{% elif x %}", "{% endif %}"),
+        (
+            "{% set x = 1 %}",
+            "{% set x = [[[[[[[[[[[[[[[[x]]]]]]]]]]]]]]]] %}",
+            "{{ x }}{{ x.y.z }}",
+        ),
+    ] {
+        let run = |steps| with_kwargs(&format!("{start}{}{end}", step.repeat(steps)), json!({}));
+        assert_fails(run(20_000), "over 16384 operators");
+        let too_long = |result: &Result<_, TextError>| {
+            result.as_ref().is_err_and(|error| error.to_string().contains("over 16384"))
+        };
+        // The longest that passes the limit may give a text or an error, if only it returns.
+        let longest = [16_000, 4_000, 800].into_iter().map(run).find(|result| !too_long(result));
+        assert!(longest.is_some(), "{step}");
+    }
+    assert_eq!(render(&format!("{{{{ 1{} }}}}", " + 1".repeat(999))), "1000");
+}
+
+#[test]
+fn no_value_that_a_loop_nests_overflows_the_stack() {
+    let repeat = |body: &str| {
+        let start = "{% set ns = namespace(x=[1], y=1) %}{% for _ in range(90000) %}";
+        with_kwargs(&format!("{start}{{%- set {body} -%}}{{% endfor %}}{{{{ ns.x }}}}"), json!({}))
+    };
+    for body in [
+        "ns.x = [ns.x]",
+        "ns.x = {'a': ns.x}",
+        "ns.x = namespace(a=ns.x)",
+        "ns.y, ns.x = 1, (ns.x, 1)",
+        "ns.x = ns",
+    ] {
+        assert_fails(repeat(body), "nested over 256 deep");
+    }
+    assert_eq!(repeat("ns.x = ns.x[:]").unwrap(), "[1]");
+    let spaces = "{% set ns = namespace() %} a {%- set ns.x = '%}' -%} b\n {% set ns.y = 1 %}\nc";
+    assert_eq!(render(&format!("{spaces}{{{{ ns.x }}}}")), " ab\nc%}");
+}

@@ -22,10 +22,7 @@ fn a_stub_in_the_drivers_place_is_named() {
         "libcuda.so",
         "stub.c",
     ]);
-    match compile.status() {
-        Ok(status) => assert!(status.success()),
-        Err(error) => return eprintln!("skipped: there is no C compiler ({error})"),
-    }
+    assert!(compile.status().expect("the build needs a C compiler too").success());
     let ran = generate(&workspace, "auto", "LD_LIBRARY_PATH", "").succeeds();
     let warns = |line: &str| line.contains("running on the CPU") && line.contains("stub");
     assert!(ran.stderr.lines().any(warns), "{ran:?}");

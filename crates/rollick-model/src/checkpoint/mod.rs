@@ -1,30 +1,37 @@
 //! The safetensors files of a model.
 
+mod files;
+mod mapping;
+mod rivals;
+mod torch;
+mod watch;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io;
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
-use serde::Deserialize;
 
+use self::files::Files;
+pub(crate) use self::files::stays_inside;
+pub(crate) use self::rivals::Chosen;
+pub(crate) use self::watch::{CHANGED, Watch, copy};
+use crate::layouts::unwrapped;
+use crate::names::EMBEDDING;
 use crate::tensor::{Bytes, Slice};
-use crate::{DType, ModelConfig, ModelError, NamedTensor, json};
+use crate::{DType, ModelConfig, ModelError, NamedTensor};
 
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, PathBuf>,
-}
-
-/// Maps the files, for a model that is loaded at once.
-pub(crate) fn map(config: &ModelConfig, dir: &Path) -> Result<Vec<NamedTensor>, ModelError> {
-    // SAFETY: a map is sound while nobody rewrites the file. It is held only during loading.
-    tensors(config, dir, true, |path| Ok(Arc::new(unsafe { Mmap::map(&File::open(path)?) }?)))
+/// Maps the files, for a model that is loaded at once. The caller checks `watch` afterwards.
+pub(crate) fn map(
+    config: &ModelConfig,
+    dir: &Path,
+    watch: &mut Watch,
+) -> Result<Vec<NamedTensor>, ModelError> {
+    let faulted = watch.faulted.clone();
+    tensors(config, dir, true, watch, |path| mapping::map(path, faulted.clone()))
 }
 
 /// Copies the files into memory: a trainer may write them again before an update's turn comes.
@@ -33,7 +40,7 @@ pub(crate) fn read(
     dir: &Path,
     complete: bool,
 ) -> Result<Vec<NamedTensor>, ModelError> {
-    tensors(config, dir, complete, |path| Ok(Arc::new(std::fs::read(path)?)))
+    Ok(Watch::during(|watch| tensors(config, dir, complete, watch, copy))?.0)
 }
 
 /// A `complete` checkpoint may have other tensors too, such as a value head. In a partial one, they
@@ -42,34 +49,55 @@ fn tensors(
     config: &ModelConfig,
     dir: &Path,
     complete: bool,
+    watch: &mut Watch,
     open: impl Fn(&Path) -> io::Result<Bytes>,
 ) -> Result<Vec<NamedTensor>, ModelError> {
-    let mut tensors = Vec::new();
-    for name in shard_names(dir)? {
-        let path = dir.join(name);
-        let shard = open(&path).map_err(|error| ModelError::new(&path, error))?;
+    let files = Files::find(dir, watch)?;
+    let (mut tensors, mut foreign) = (Vec::new(), Vec::new());
+    for path in &files.shards {
+        let shard = open(path).map_err(|error| ModelError::new(path, error))?;
         let wanted = |name: &str| {
-            let foreign = complete && !name.starts_with("model.") && !name.starts_with("lm_head");
-            if foreign && config.uses(name) {
-                tracing::warn!(
-                    "tensor {name:?} is not part of the language model, and is not loaded"
-                );
+            let own = unwrapped(name);
+            let is_foreign = complete && !own.starts_with("model.") && !own.starts_with("lm_head");
+            if is_foreign && config.uses(name) {
+                foreign.push(name.to_owned());
             }
-            !foreign && config.uses(name)
+            !is_foreign && config.uses(name)
         };
         add_shard(&shard, wanted, &mut tensors)
-            .map_err(|problem| ModelError::new(&path, problem))?;
+            .map_err(|problem| ModelError::new(path, problem))?;
+    }
+    if complete {
+        // Beside the model's own tensors, a wrapper's are another model's, such as a running average.
+        let names = BTreeSet::from_iter(tensors.iter().map(|tensor| tensor.name.clone()));
+        let is_second = |tensor: &mut NamedTensor| {
+            let own = unwrapped(&tensor.name);
+            own != tensor.name && names.contains(&*own)
+        };
+        foreign.extend(tensors.extract_if(.., is_second).map(|tensor| tensor.name));
+    }
+    let has_body = tensors.iter().any(|tensor| unwrapped(&tensor.name).starts_with("model."));
+    if let Some(prefix) = foreign.iter().find_map(|name| name.strip_suffix(EMBEDDING))
+        && !has_body
+    {
+        let problem = format!("the tensors' names start with {prefix:?}; save the model inside it");
+        return Err(ModelError::new(dir, problem));
+    }
+    let paths = files.index.iter().chain(&files.shards).cloned().collect();
+    Chosen::new(dir, paths, &tensors).check_model(&files)?;
+    for name in foreign {
+        tracing::warn!("tensor {name:?} is not part of the language model, and is not loaded");
     }
     Ok(tensors)
 }
 
 pub(crate) fn add_shard(
     shard: &Bytes,
-    wanted: impl Fn(&str) -> bool,
+    mut wanted: impl FnMut(&str) -> bool,
     tensors: &mut Vec<NamedTensor>,
 ) -> Result<(), String> {
     let bytes = (**shard).as_ref();
-    if bytes.starts_with(b"version https://git-lfs") {
+    if bytes.starts_with(LFS_POINTER) {
         return Err("this is a Git LFS pointer, not the weights; run `git lfs pull`".into());
     }
     let (header_len, metadata) = SafeTensors::read_metadata(bytes).map_err(|error| {
@@ -106,26 +134,4 @@ fn first_cut_tensor(bytes: &[u8]) -> Option<String> {
     let metadata: safetensors::tensor::Metadata = serde_json::from_slice(header).ok()?;
     let cut = metadata.tensors().into_iter().filter(|(_, info)| info.data_offsets.1 > data.len());
     cut.min_by_key(|(_, info)| info.data_offsets).map(|(name, _)| name)
-}
-
-/// A single file wins over an index, as in transformers.
-fn shard_names(dir: &Path) -> Result<BTreeSet<PathBuf>, ModelError> {
-    if dir.join(SINGLE).exists() {
-        return Ok([SINGLE.into()].into());
-    }
-    let path = dir.join(INDEX);
-    if !path.exists() {
-        let problem = format!("no {SINGLE} or {INDEX}; other weight formats are not supported");
-        return Err(ModelError::new(dir, problem));
-    }
-    let names: BTreeSet<_> = json::read::<Index>(&path)?.weight_map.into_values().collect();
-    match names.iter().find(|name| !stays_inside(name)) {
-        Some(name) => Err(ModelError::new(&path, format!("shard {name:?} is outside the folder"))),
-        None => Ok(names),
-    }
-}
-
-/// Whether joining it to a folder gives a path in that folder.
-pub(crate) fn stays_inside(name: &Path) -> bool {
-    name.components().all(|part| matches!(part, Component::Normal(_)))
 }

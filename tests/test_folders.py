@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 from chat_models import EOS, save_chat, save_scripted
-from commands import assert_refused, assert_succeeded, run, write_lines
+from commands import assert_refused, assert_succeeded, generate, read_lines, run, write_lines
 from harness import BINARY, PATIENCE, serve
 from safetensors.torch import save_file
 from tiny_models import edit_config, randomize, save_tiny
@@ -191,8 +191,8 @@ def test_added_tokens_json_gives_the_ids_and_texts_of_transformers(tmp_path, con
 
 
 def without_tokenizer_json(folder):
-    """A model that says two tokens and an EOS that no config names, and its vocabulary."""
-    script = save_scripted(folder, [b"one", b"two"])
+    """A model that says one token and an EOS that no config names, and its vocabulary."""
+    script = save_scripted(folder, [b"one"])
     vocab = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     for name in "tokenizer.json", "generation_config.json":
         (folder / name).unlink()
@@ -203,9 +203,9 @@ def without_tokenizer_json(folder):
 
 def sample(folder):
     prompts = write_lines(folder / "in.jsonl", [{"token_ids": [5]}])
-    ran = run("generate", folder, "--input", prompts, "--temperature", 0, "--max-tokens", 9)
+    ran = generate(folder, prompts, folder / "out.jsonl", "--temperature", 0)
     assert_succeeded(ran)
-    return json.loads(ran.stdout)["token_ids"], ran.stderr
+    return read_lines(folder / "out.jsonl")[0]["token_ids"], ran.stderr
 
 
 @pytest.mark.parametrize("place", ["vocab", "added_tokens", "added_tokens_decoder"])
@@ -232,4 +232,4 @@ def test_an_eos_that_cannot_be_found_gets_a_warning(tmp_path, config, words):
     without_tokenizer_json(tmp_path)
     write_json(tmp_path, tokenizer_config=config)
     ids, log = sample(tmp_path)
-    assert len(ids) == 9 and words in log
+    assert len(ids) == 3 and words in log

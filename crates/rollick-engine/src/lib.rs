@@ -1,7 +1,9 @@
 //! One thread that owns the scheduler and the executor, and the handle that talks to it.
 
 mod adapters;
+mod budget;
 mod control;
+mod differences;
 mod engine;
 mod error;
 mod handoff;
@@ -11,10 +13,12 @@ mod output;
 mod pending;
 mod results;
 mod state;
+mod totals;
 mod transcript;
 mod worker;
 
 pub use adapters::{AdapterError, Adapters, LoraLimits};
+pub use budget::Charge;
 pub use control::{
     Control, PauseMode, PauseRules, SleepLevel, Status, WakeTags, WeightUpdate,
     check_weight_version,
@@ -28,3 +32,4 @@ pub use pending::{AbortHandle, Pending, Streaming};
 pub use rollick_model::{
     DType, DeviceTensor, Intake, IntakeStream, NamedTensor, PatchedCheckpoint,
 };
+pub use totals::{SampleTotals, TimeSpent};

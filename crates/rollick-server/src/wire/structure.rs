@@ -1,6 +1,7 @@
 //! The ways in which a request asks for constrained output.
 
-use rollick_core::{SamplingParams, StructuredOutputs};
+use rollick_core::{Request, SamplingParams, StructuredOutputs};
+use rollick_engine::Engine;
 use rollick_text::{Tokenizer, ToolChoice, ToolFormat, tool_grammar};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -41,12 +42,84 @@ struct JsonSchema {
     schema: Value,
 }
 
+pub(crate) const STRICT: &str = "tools.function.strict";
+
+type Looser = Vec<Option<StructuredOutputs>>;
+
+/// What a job needs to know of its grammar.
+pub(crate) struct Grammar {
+    /// The field that it came from, for errors.
+    pub field: &'static str,
+    /// What to use in its place, in turn, if it cannot be compiled.
+    looser: Looser,
+}
+
+impl Default for Grammar {
+    fn default() -> Self {
+        Self { field: "structured_outputs", looser: Vec::new() }
+    }
+}
+
+impl Grammar {
+    pub fn has_fallbacks(&self) -> bool {
+        !self.looser.is_empty()
+    }
+
+    /// Leaves the request with the first grammar that compiles. True if that is not its own.
+    pub fn loosen(self, engine: &Engine, request: &mut Request) -> bool {
+        let after_thinking =
+            request.params.structured_outputs.as_ref().and_then(|own| own.after_thinking);
+        let mut is_looser = false;
+        for next in self.looser {
+            if !engine
+                .check(request.clone())
+                .is_err_and(|error| error.param == "structured_outputs")
+            {
+                break;
+            }
+            request.params.structured_outputs =
+                next.map(|own| StructuredOutputs { after_thinking, ..own });
+            is_looser = true;
+        }
+        is_looser
+    }
+}
+
 /// The tools that a chat reply may call.
 pub(crate) struct Calls<'a> {
+    pub tokenizer: &'a Tokenizer,
     pub format: ToolFormat,
     pub tools: &'a [Value],
     pub is_required: bool,
     pub parallel: bool,
+}
+
+impl Calls<'_> {
+    fn structure(
+        &self,
+        tools: &[Value],
+        choice: ToolChoice,
+    ) -> Result<StructuredOutputs, ApiError> {
+        let grammar = tool_grammar(self.tokenizer, self.format, tools, choice, self.parallel)
+            .map_err(|problem| ApiError::bad_request("tools", &problem))?;
+        Ok(StructuredOutputs { grammar: Some(grammar), ..Default::default() })
+    }
+
+    /// Some SDKs mark every tool as strict, so one that no grammar can hold must not shut them out.
+    /// Returns the grammar to try first, and those to fall back on.
+    fn as_strict_as_can_be(&self, fields: &mut Fields) -> (Option<StructuredOutputs>, Looser) {
+        let mut tools = self.tools.to_vec();
+        let marks = tools.iter_mut().filter_map(|tool| tool.pointer_mut("/function/strict"));
+        marks.for_each(|strict| *strict = false.into());
+        let lenient = self.structure(&tools, ToolChoice::Auto).ok();
+        match self.structure(self.tools, ToolChoice::Auto) {
+            Ok(strict) => (Some(strict), vec![lenient, None]),
+            Err(_) => {
+                fields.ignore(STRICT.into());
+                (lenient, vec![None])
+            }
+        }
+    }
 }
 
 impl Structure {
@@ -55,63 +128,60 @@ impl Structure {
         fields.take()
     }
 
-    /// Leaves all that was asked for in `params.structured_outputs`. Returns the field that it came from.
+    /// Leaves all that was asked for in `params.structured_outputs`.
     pub fn apply(
         self,
         app: &App,
         params: &mut SamplingParams,
-        calls: Option<(&Tokenizer, Calls)>,
+        calls: Option<Calls>,
         fields: &mut Fields,
-    ) -> Result<&'static str, ApiError> {
+    ) -> Result<Grammar, ApiError> {
         let schema = match self.response_format {
             None | Some(ResponseFormat::Text) => None,
             Some(ResponseFormat::JsonObject) => Some(json!({"type": "object"})),
             Some(ResponseFormat::JsonSchema { json_schema }) => Some(json_schema.schema),
         };
-        let calls = calls.filter(|(_, calls)| {
-            let is_strict = calls.tools.iter().any(|tool| tool["function"]["strict"] == true);
-            // A caller's own grammar decides whether there can be calls.
-            calls.is_required
-                || schema.is_some()
-                || is_strict && params.structured_outputs.is_none()
-        });
         let conflict =
             |other| ApiError::bad_request("structured_outputs", &format!("cannot go with {other}"));
-        let mut source = "structured_outputs";
-        let mut may_think = app.config.reasoning_parser.is_some();
-        match (&mut params.structured_outputs, schema, calls) {
-            (_, None, None) => {}
+        let is_strict = |tool: &Value| tool["function"]["strict"] == true;
+        let mut looser = Vec::new();
+        // Calls are looked for after the thinking, even where that stays in the content.
+        let (field, structure, may_think) = match (params.structured_outputs.take(), schema, calls)
+        {
             (Some(_), Some(_), _) => return Err(conflict("response_format")),
-            (Some(_), None, Some(_)) => return Err(conflict("a tool_choice that forces a call")),
-            (own @ None, Some(schema), None) => {
-                *own = Some(StructuredOutputs {
-                    json: Some(schema.to_string()),
-                    ..Default::default()
-                });
-                source = "response_format";
+            (Some(_), None, Some(Calls { is_required: true, .. })) => {
+                return Err(conflict("a tool_choice that forces a call"));
             }
-            (own @ None, schema, Some((tokenizer, calls))) => {
-                let choice = match (calls.is_required, &schema) {
-                    (true, _) => ToolChoice::Required,
-                    (false, Some(schema)) => ToolChoice::AutoOrJson(schema),
-                    (false, None) => ToolChoice::Auto,
-                };
-                if calls.is_required && schema.is_some() {
+            (None, schema, Some(calls @ Calls { is_required: true, .. })) => {
+                if schema.is_some() {
                     fields.ignore("response_format".into());
                 }
-                let grammar =
-                    tool_grammar(tokenizer, calls.format, calls.tools, choice, calls.parallel)
-                        .map_err(|problem| ApiError::bad_request("tools", &problem))?;
-                *own = Some(StructuredOutputs { grammar: Some(grammar), ..Default::default() });
-                source = "tools";
-                // Calls are looked for after the thinking even where that stays in the content.
-                may_think |= matches!(choice, ToolChoice::Auto)
-                    || calls.is_required && tokenizer.has_thinking_tags();
+                let structure = calls.structure(calls.tools, ToolChoice::Required)?;
+                ("tools", Some(structure), calls.tokenizer.has_thinking_tags())
             }
-        }
-        if let Some(own) = &mut params.structured_outputs {
-            own.after_thinking |= may_think && self.reasoning_ended != Some(true);
-        }
-        Ok(source)
+            (None, Some(schema), Some(calls)) => (
+                "tools",
+                Some(calls.structure(calls.tools, ToolChoice::AutoOrJson(&schema))?),
+                false,
+            ),
+            (None, Some(schema), None) => {
+                let json = Some(schema.to_string());
+                ("response_format", Some(StructuredOutputs { json, ..Default::default() }), false)
+            }
+            (None, None, Some(calls)) if calls.tools.iter().any(is_strict) => {
+                let strictest;
+                (strictest, looser) = calls.as_strict_as_can_be(fields);
+                ("tools", strictest, true)
+            }
+            // A caller's own grammar decides whether there can be calls.
+            (own, None, _) => ("structured_outputs", own, false),
+        };
+        let may_think = may_think || app.config.reasoning_parser.is_some();
+        params.structured_outputs = structure.map(|own| {
+            let by_request = self.reasoning_ended.filter(|&ended| ended).map(|_| false);
+            let after_thinking = by_request.or(own.after_thinking).or(may_think.then_some(true));
+            StructuredOutputs { after_thinking, ..own }
+        });
+        Ok(Grammar { field, looser })
     }
 }

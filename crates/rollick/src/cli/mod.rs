@@ -4,13 +4,16 @@ mod adapters;
 mod bench;
 mod completions;
 mod console;
+mod coverage;
 mod export;
 mod generate;
 mod lines;
 mod replay;
+mod report;
 mod rollout;
 mod serve;
 mod source;
+mod summary;
 mod window;
 
 use std::ffi::OsString;
@@ -25,11 +28,14 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+pub use self::rollout::exchange;
+
 const EXAMPLES: &str = "\
 Examples:
   rollick generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?' -n 4
   rollick generate MODEL --input prompts.jsonl --output rollouts.jsonl -n 8 --max-tokens 512
   rollick replay MODEL rollouts.jsonl
+  rollick report rollouts.jsonl --html report.html
   rollick bench MODEL
   rollick serve MODEL --port 8000";
 
@@ -43,6 +49,8 @@ enum Command {
     Replay(replay::Args),
     /// Write a rollout file as Parquet
     Export(export::Args),
+    /// Show what rollout files hold: lengths, rewards, pass@k, and where two of them part
+    Report(report::Args),
     /// Measure throughput, as a share of this machine's limit
     Bench(bench::Args),
     /// Compile the CUDA kernels, and time each
@@ -71,6 +79,7 @@ pub fn run_with(
         Command::Generate(args) => generate::run(*args),
         Command::Replay(args) => replay::run(args),
         Command::Export(args) => export::run(args),
+        Command::Report(args) => report::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Kernels(args) => bench::kernels::run(args),
         Command::Serve(args) => serve::run(*args, jobs),

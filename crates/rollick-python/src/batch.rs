@@ -23,9 +23,11 @@ pub enum Item {
 }
 
 type Items = BoxStream<'static, Result<Item, rollick::EngineError>>;
+/// With the index of their prompt.
+type Indexed = BoxStream<'static, PyResult<(usize, Item)>>;
 
 struct Running {
-    items: Mutex<SelectAll<BoxStream<'static, PyResult<(usize, Item)>>>>,
+    items: Mutex<SelectAll<Indexed>>,
     origins: Origins,
     aborts: Vec<AbortHandle>,
     waiters: Arc<Waiters>,

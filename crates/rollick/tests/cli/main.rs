@@ -12,6 +12,7 @@ mod limits;
 mod models;
 mod prompt;
 mod prompt_files;
+mod released;
 mod replay;
 mod report;
 mod resume;

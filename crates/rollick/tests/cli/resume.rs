@@ -107,20 +107,6 @@ fn an_output_named_as_another_format_is_refused_unless_it_is_being_resumed() {
 }
 
 #[test]
-fn an_old_file_of_format_version_1_resumes_and_replays() {
-    // From this workspace, with `-n 2 --max-tokens 4 --seed 7 --skip-bad-rows`. Never regenerate it.
-    let old = include_str!("version1.jsonl");
-    let workspace = Workspace::new();
-    workspace.write("in.jsonl", include_str!("version1_prompts.jsonl"));
-    for cut in [end_of(old, 1) + 600, end_of(old, 3), old.len()] {
-        workspace.write("out.jsonl", &old.as_bytes()[..cut]);
-        resume(&workspace, "-n 2 --max-tokens 4 --skip-bad-rows").succeeds();
-        assert_eq!(workspace.read("out.jsonl"), old, "cut at {cut}");
-    }
-    workspace.run("replay model out.jsonl").succeeds();
-}
-
-#[test]
 fn with_no_file_it_starts_the_run() {
     let (workspace, whole) = unbroken();
     assert_eq!(workspace.generate(&format!("{FLAGS} --seed 12345 --resume")), whole);

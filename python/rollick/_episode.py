@@ -60,7 +60,7 @@ class Episode:
 
         If the last sample did not end with EOS, the template's end of a message comes first.
         """
-        if not self.weight_versions or self.weight_versions[-1].end < len(self.token_ids):
+        if len(self.token_ids) == self._turn_start:
             raise ValueError("a sample must come first; give all of a turn's messages in one call")
         engine, turn = self._engine, messages_as_json(messages)
         encode = engine._native.encode_turn if isinstance(engine, Engine) else engine._encode_turn
@@ -77,3 +77,4 @@ class Episode:
         self.token_ids += token_ids
         self.logprobs += [0.0] * len(token_ids)
         self.loss_mask += [0] * len(token_ids)
+        self._turn_start = len(self.token_ids)

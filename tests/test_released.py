@@ -54,9 +54,7 @@ def test_a_released_file_resumes_from_any_cut(rollouts, tmp_path):
     for cut in first - 20, first, first + 40, len(whole) - 20, len(whole) - 1, len(whole):
         output.write_bytes(whole[:cut])
         generate(rollouts.stem, output, "--resume")
-        resumed = output.read_bytes()
-        assert resumed.startswith(whole[: whole.rfind(b"\n", 0, cut) + 1]), cut
-        assert as_written_today(resumed) == as_written_today(whole), cut
+        assert output.read_bytes() == whole, cut
 
 
 def test_a_released_file_opens_whole_in_later_tools(rollouts, tmp_path):

@@ -118,7 +118,6 @@ def test_results_that_nobody_reads_share_one_budget(start, streams):
             for count in range(1, 4 if streams else 2):
                 unread.enter_context(server.send(GENERATE, wide(80) | {"stream": streams}))
                 wait_for(lambda count=count: server.metrics()[ENDED] == 80 * count)
-            wait_for(lambda: server.post(wide(80))[0] == 503)
             assert_refused(server.post(wide(80)), 503, None, "--max-result-mib")
             server.generate([1], max_tokens=8)
         wait_for(lambda: server.post(wide(80))[0] == 200)

@@ -186,10 +186,11 @@ fn whole<D: Dialect>(
     app: &App,
     mut dialect: D,
     identity: Identity,
-    outputs: Vec<RequestOutput>,
+    mut outputs: Vec<RequestOutput>,
 ) -> Result<Response, ApiError> {
     let (mut choices, mut usage) = (Vec::new(), Usage::default());
-    for mut output in outputs {
+    // They stay until the JSON is charged, so that their results count all the while.
+    for output in &mut outputs {
         usage.add(output.prompt_token_ids.len(), output.cached_tokens, 0);
         for completion in std::mem::take(&mut output.completions) {
             usage.add(0, 0, completion.tokens.len());

@@ -126,7 +126,7 @@ def test_an_adapters_later_torch_file_must_have_the_same_weights(folder, trained
         model.save_pretrained(saved, safe_serialization=False)
         assert engine.load_adapter("a", saved) == digest
         randomize(model).save_pretrained(saved, safe_serialization=False)
-        with pytest.raises(ValueError, match="the later .adapter_model.bin"):
+        with pytest.raises(ValueError, match="or .adapter_model.bin"):
             engine.load_adapter("a", saved)
 
 

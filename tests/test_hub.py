@@ -349,14 +349,27 @@ def test_shards_are_fetched_by_the_index(hub, files, tmp_path):
     assert_refused(sample(HF_HUB_OFFLINE="1"), f"lacks {shards[-1]}")
 
 
-def test_an_adapter_beside_the_model_arrives_after_it(hub, files):
-    """The loader tells by their times whether the model may be only the adapter's base."""
-    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"an adapter"}
-    snapshot = hub.folder / "snapshots" / hub.push(files | adapter)
-    hub.faults[f"/cdn/{snapshot.name}/{WEIGHTS}"] = iter([503])
-    sample()
-    assert files_of(snapshot) == files | adapter
-    assert hub.requests[-1][0].endswith("/adapter_model.safetensors")
+@pytest.mark.parametrize("lateness", [-60, 0, 60])
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("pytorch_model.bin", 0),
+        ("model-00001-of-00001.safetensors", 0),
+        ("adapter_model.safetensors", 2),
+    ],
+)
+def test_the_order_in_which_files_arrived_decides_nothing(hub, files, name, status, lateness):
+    hub.push(files | {name: b"other weights"})
+    snapshot = Path(snapshot_download(NAME, **hub.python))
+    os.utime(snapshot / name, ns=((snapshot / WEIGHTS).stat().st_mtime_ns + lateness * 10**9,) * 2)
+    ran = sample()
+    assert ran.returncode == status, ran.stderr
+    assert (name in ran.stderr) == name.endswith(".safetensors")
+
+
+def test_an_adapter_beside_the_model_is_fetched_and_refused(hub, files):
+    hub.push(files | {"adapter_config.json": b"{}", "adapter_model.safetensors": b"an adapter"})
+    assert_failed(sample(), "adapter_model.safetensors")
 
 
 def test_no_name_leads_out_of_the_cache(hub, files):

@@ -26,7 +26,7 @@ pub enum Part {
 
 /// The files of `listing` that the loader would read and `snapshot` lacks. Shards are among them
 /// only when the index is there.
-fn missing<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a str> {
+pub fn missing<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a str> {
     let shards = shards(snapshot);
     let is_needed = |name: &str| match name {
         "tokenizer.json" | "tokenizer_config.json" => true,
@@ -46,14 +46,6 @@ fn missing<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a str
     (listing.keys().map(String::as_str))
         .filter(|name| is_needed(name) && stays_inside(name) && !snapshot.join(name).is_file())
         .collect()
-}
-
-/// What to download next. The index names the shards. An adapter beside a model comes last: the
-/// loader would take a model that was written after it for their merge, and load that.
-pub fn next_round<'a>(snapshot: &Path, listing: &'a Listing, part: Part) -> Vec<&'a str> {
-    let (adapter, rest): (Vec<_>, Vec<_>) =
-        missing(snapshot, listing, part).into_iter().partition(|name| ADAPTER.contains(name));
-    if rest.is_empty() { adapter } else { rest }
 }
 
 /// None for a broken index, which the loader reports.

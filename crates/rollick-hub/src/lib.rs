@@ -17,8 +17,8 @@ pub use files::Part;
 use listing::{is_commit, stays_inside};
 use settings::Settings;
 
-/// Of downloads: see [`files::next_round`].
-const ROUNDS: usize = 3;
+/// Of downloads: the index comes in the first, and the shards that it names in the second.
+const ROUNDS: usize = 2;
 
 /// The folder of the model `owner/name` at a branch, tag or commit, by default `main`. The folder
 /// is named after the commit.
@@ -89,7 +89,7 @@ fn update(
     };
     let snapshot = cache.snapshot(&commit);
     for _ in 0..ROUNDS {
-        let names = files::next_round(&snapshot, &listing, part);
+        let names = files::missing(&snapshot, &listing, part);
         download::all(client, cache, &commit, &listing, &names)?;
     }
     if !snapshot.is_dir() {

@@ -3,6 +3,7 @@
 //! A save leaves the files of an earlier one in another format where they are, and transformers
 //! then prefers by name, however stale. Times can tell which save was last, but a copy or a download
 //! makes them up. So they never choose other files: they only decide between a warning and a refusal.
+//! In the Hub's cache they decide nothing, since the files of a commit arrive in any order.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -40,7 +41,9 @@ impl<'a> Chosen<'a> {
         let mut sets = numbered(self.dir, "model-", ".safetensors");
         match &files.index {
             Some(index) => {
-                warn_of_half_a_save(&files.shards, index);
+                if !self.came_with(&files.shards) {
+                    warn_of_half_a_save(&files.shards, index);
+                }
                 sets.retain(|_, set| !set.iter().any(|shard| files.shards.contains(shard)));
             }
             None => {
@@ -69,7 +72,7 @@ impl<'a> Chosen<'a> {
         let config = self.dir.join("adapter_config.json");
         let mut adapter = Vec::from(ADAPTER.map(|name| self.dir.join(name)));
         adapter.retain(|path| path.exists());
-        if !adapter.is_empty() && !self.is_newer_than(&adapter) {
+        if !adapter.is_empty() && (self.came_with(&adapter) || !self.is_newer_than(&adapter)) {
             let advice = "move the adapter to a folder of its own, and then load it as an adapter \
                 or merge it into the model";
             return Err(self.refuse(&adapter, advice));
@@ -82,17 +85,17 @@ impl<'a> Chosen<'a> {
     }
 
     fn check_shards(&self, shards: &[PathBuf], may_be_meant: bool) -> Result<(), ModelError> {
-        if shards.is_empty() || self.is_held_by(shards).unwrap_or(false) {
+        if shards.is_empty() || self.is_same_as(shards).unwrap_or(false) {
             return Ok(());
         }
-        if may_be_meant {
+        if may_be_meant && !self.came_with(shards) {
             return Err(self.refuse(shards, REMOVE));
         }
         self.warn(shards, REMOVE);
         Ok(())
     }
 
-    fn is_held_by(&self, shards: &[PathBuf]) -> Option<bool> {
+    fn is_same_as(&self, shards: &[PathBuf]) -> Option<bool> {
         let own = BTreeMap::from_iter(self.tensors.iter().map(|tensor| (&*tensor.name, tensor)));
         let mut others = Vec::new();
         for shard in map_all(shards)? {
@@ -104,17 +107,25 @@ impl<'a> Chosen<'a> {
 
     /// Many published models have their weights in both formats, and older ones are just left over.
     pub fn check_torch(&self, paths: &[PathBuf]) -> Result<(), ModelError> {
-        if self.is_newer_than(paths) {
+        if self.is_newer_than(paths) || self.came_with(paths) {
             return Ok(());
         }
         let is_harmless = |files: Vec<Bytes>| {
             files.iter().all(|file| (**file).as_ref().starts_with(LFS_POINTER))
-                || torch::hold(&files, self.tensors).unwrap_or(false)
+                || torch::contain(&files, self.tensors).unwrap_or(false)
         };
         match map_all(paths).is_some_and(is_harmless) {
             true => Ok(()),
             false => Err(self.refuse(paths, &format!("only safetensors can be loaded; {REMOVE}"))),
         }
+    }
+
+    /// Whether they and the loaded files are one commit in the Hub's cache.
+    fn came_with(&self, others: &[PathBuf]) -> bool {
+        let is_cached = |path: &PathBuf| {
+            fs::read_link(path).is_ok_and(|to| to.parent().is_some_and(|dir| dir.ends_with("blobs")))
+        };
+        self.paths.iter().chain(others).all(is_cached)
     }
 
     /// True if there are no such files.
@@ -125,7 +136,7 @@ impl<'a> Chosen<'a> {
 
     fn refuse(&self, others: &[PathBuf], advice: &str) -> ModelError {
         let (own, others) = (self.name(&self.paths), self.name(others));
-        let problem = format!("it is not clear whether to load {own} or the later {others}");
+        let problem = format!("it is not clear whether to load {own} or {others}");
         ModelError::new(self.dir, format!("{problem}; {advice}"))
     }
 

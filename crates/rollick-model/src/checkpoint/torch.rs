@@ -10,7 +10,7 @@ use crate::tensor::Bytes;
 use crate::{DType, NamedTensor};
 
 /// Whether the files have the values of every tensor, as they are or in f32.
-pub(super) fn hold(files: &[Bytes], tensors: &[NamedTensor]) -> Result<bool, rawzip::Error> {
+pub(super) fn contain(files: &[Bytes], tensors: &[NamedTensor]) -> Result<bool, rawzip::Error> {
     let archives = files.iter().map(|file| ZipArchive::from_slice((**file).as_ref()));
     let archives = archives.collect::<Result<Vec<_>, _>>()?;
     let (mut checksums, mut entries) = (HashSet::new(), Vec::new());

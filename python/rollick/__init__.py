@@ -5,7 +5,7 @@ from ._episode import Episode
 from ._gap import Experiment, Gap, SampleGap
 from ._handle import RequestHandle
 from ._live_model import base_of, named_weights
-from ._native import VERSION, EngineError, derive_seed, random_seed
+from ._native import VERSION, AdaptersFullError, EngineError, derive_seed, random_seed
 from ._origin import Origin
 from ._outputs import Completion, EngineInfo, RequestOutput, RoutedExperts, Score, Stats, WeightSpan
 from ._params import SamplingParams
@@ -15,6 +15,7 @@ from ._rollouts import read_rollouts, save_rollouts
 __version__ = VERSION
 
 __all__ = [
+    "AdaptersFullError",
     "Completion",
     "Engine",
     "EngineError",

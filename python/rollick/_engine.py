@@ -17,7 +17,7 @@ from . import _adapters, _gpu_update, _live_model, _log, _native
 from ._gap import Gap
 from ._handle import EngineHandle, RequestHandle
 from ._outputs import EngineInfo, RequestOutput, Stats, request_output
-from ._params import SamplingParams, needs_compiling, params_as_json, warn_of_equal_samples
+from ._params import SamplingParams, params_as_json, warn_of_equal_samples
 from ._prompts import Prompt, encode_prompts, is_chat, listed
 from ._scoring import Scorer
 from ._tensors import NamedTensors, import_tensors, on_this_stream
@@ -211,7 +211,8 @@ class Engine(Scorer):
             encoded = encode_prompts(self._native, given, *chat)
         each, labels = params_as_json(params, overrides, len(encoded)), self._labels()
         start = functools.partial(self._start, encoded, each, priority, cache_salt, adapter)
-        started = await asyncio.to_thread(start) if needs_compiling(each) else start()
+        compiles = any(map(_native.is_guided, set(each)))
+        started = await asyncio.to_thread(start) if compiles else start()
         with contextlib.closing(started) as batch:
             for _ in encoded:
                 yield request_output(await wait_async(batch, batch.take), labels)
@@ -232,9 +233,7 @@ class Engine(Scorer):
         """Starts one prompt, and returns at once. The arguments are those of `generate`."""
         chat = tools, chat_template_kwargs, continue_final_message
         encoded = encode_prompts(self._native, [prompt], *chat)
-        each, labels = params_as_json(params, overrides, 1), self._labels()
-        batch = self._start(encoded, each, priority, cache_salt, adapter, by_sample=True)
-        return EngineHandle(self, batch, json.loads(each[0])["n"], labels)
+        return self._submit(encoded[0], params, overrides, priority, cache_salt, adapter)
 
     def compare(
         self,
@@ -336,6 +335,21 @@ class Engine(Scorer):
         """Other names for weight versions, in the results of a call that starts now."""
         return {}
 
+    def _submit(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams | None,
+        overrides: Mapping[str, Any],
+        priority: int,
+        cache_salt: str | None,
+        adapter: str | None,
+        index: int = 0,
+    ) -> RequestHandle:
+        """`index` is the prompt's number in errors."""
+        each, labels = params_as_json(params, overrides, 1), self._labels()
+        batch = self._start([prompt], each, priority, cache_salt, adapter, True, index)
+        return EngineHandle(self, batch, json.loads(each[0])["n"], labels)
+
     def _start(
         self,
         prompts: list[Sequence[int]],
@@ -344,11 +358,12 @@ class Engine(Scorer):
         cache_salt: str | None,
         adapter: str | None,
         by_sample: bool = False,
+        first: int = 0,
     ) -> _native.Batch:
         requests, adapter = list(zip(prompts, params, strict=True)), self._adapter_for(adapter)
         with _log.flushing():
             batch = self._native.submit(
-                requests, priority, cache_salt, adapter, by_sample, self._name
+                requests, first, priority, cache_salt, adapter, by_sample, self._name
             )
         warn_of_equal_samples(requests)
         return batch

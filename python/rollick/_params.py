@@ -106,13 +106,6 @@ def params_as_json(
     return encoded
 
 
-def needs_compiling(each: Iterable[str]) -> bool:
-    """Whether any of these parameters has a grammar, or another mask that takes time to make."""
-    guided = ("structured_outputs", "bad_words", "thinking_token_budget")
-    all_fields = map(json.loads, set(each))
-    return any(fields[name] not in (None, []) for fields in all_fields for name in guided)
-
-
 def warn_of_equal_samples(requests: Sequence[tuple[Sequence[int], str]]) -> None:
     """Trainers repeat a prompt to get a group, and one seed would leave it with no variance."""
 

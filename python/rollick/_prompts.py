@@ -57,7 +57,10 @@ def encode_prompts(
     return encoded
 
 
-def encode_each(engine: _native.Engine, given: list[Any], chat: Chat) -> list[Sequence[int]]:
+def encode_each(
+    engine: _native.Engine, given: list[Any], chat: Chat, first: int = 0
+) -> list[Sequence[int]]:
+    """Errors number the prompts from `first`."""
     tools, template_kwargs, continues = chat
     if tools is not None and not isinstance(tools, list | tuple):
         raise TypeError(f"tools must be a list, not a {type(tools).__name__}")
@@ -79,7 +82,7 @@ def encode_each(engine: _native.Engine, given: list[Any], chat: Chat) -> list[Se
         return engine.encode_text(prompt) if isinstance(prompt, str) else prompt
 
     encoded = []
-    for index, prompt in enumerate(given):
+    for index, prompt in enumerate(given, first):
         try:
             encoded.append(encode(prompt))
         except TypeError as error:

@@ -14,6 +14,7 @@ mod routes;
 mod scheduler;
 mod selection;
 mod sequence;
+pub mod setting;
 mod state;
 
 pub use adapter::Adapter;

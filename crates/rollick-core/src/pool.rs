@@ -1,6 +1,6 @@
 //! KV blocks and the prefix cache over them.
 //!
-//! - A block is held (referenced), idle (unreferenced but cached), empty, or never yet used.
+//! - A block is in use (referenced), idle (unreferenced but cached), empty, or never yet used.
 //! - Empty blocks are reused before new ones are touched, so memory follows the work. Idle blocks
 //!   are evicted least recently used first.
 //! - A key is a BLAKE3 chain over all the tokens up to some point in a block. Keys cannot be made to
@@ -85,7 +85,7 @@ impl BlockPool {
         Self { capacity, max_idle, blocks, empty, idle, index, snapshots, snapshot_positions }
     }
 
-    pub fn held(&self) -> usize {
+    pub fn in_use(&self) -> usize {
         self.touched() - self.empty.len() - self.idle.len()
     }
 
@@ -94,7 +94,7 @@ impl BlockPool {
     }
 
     pub fn available(&self) -> usize {
-        self.capacity - self.held()
+        self.capacity - self.in_use()
     }
 
     pub fn is_idle(&self, id: BlockId) -> bool {
@@ -125,7 +125,7 @@ impl BlockPool {
         (0..count).map(|_| self.allocate()).collect()
     }
 
-    /// Adds a reference to a held or idle block.
+    /// Adds a reference to a block that is in use or idle.
     pub fn share(&mut self, id: BlockId) {
         if self.is_idle(id) {
             self.idle.remove(&id);
@@ -156,7 +156,7 @@ impl BlockPool {
         self.index.get(key).copied()
     }
 
-    /// Offers a held block to the cache. False if a held one already has that prefix. An idle one
+    /// Offers a block in use to the cache. False if another in use already has that prefix. An idle one
     /// gives way, since its eviction would cut the chain of a sample that still runs.
     pub fn publish(&mut self, key: PrefixKey, id: BlockId) -> bool {
         if let Some(earlier) = self.lookup(&key) {
@@ -184,7 +184,7 @@ impl BlockPool {
         self.snapshot_positions.range(..=limit).rev().map(|(&position, _)| position)
     }
 
-    /// Offers the cache a held state that nothing will write again, in place of an earlier copy.
+    /// Offers the cache a state in use that nothing will write again, in place of an earlier copy.
     pub fn publish_snapshot(&mut self, key: PrefixKey, position: usize, blocks: &[BlockId]) {
         self.drop_snapshot(&key);
         blocks.iter().for_each(|&id| self.blocks[id as usize].snapshot = Some(key));
@@ -199,7 +199,7 @@ impl BlockPool {
         }
     }
 
-    /// Forgets every prefix. Held blocks stay with their holders.
+    /// Forgets every prefix. Blocks in use stay with their users.
     pub fn clear_cache(&mut self) {
         for (_, id) in self.index.drain() {
             self.blocks[id as usize].keys.clear();

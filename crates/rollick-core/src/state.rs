@@ -15,7 +15,7 @@ use crate::{BlockCopy, BlockId};
 pub(crate) struct State {
     /// What the sample's rows read and write.
     pub own: Vec<BlockId>,
-    /// The state before the prompt's last token, held for an export or for siblings that wait.
+    /// The state before the prompt's last token, kept for an export or for siblings that wait.
     pub of_prompt: Vec<BlockId>,
     /// A snapshot that its next plan must first copy into `own`.
     source: Vec<BlockId>,

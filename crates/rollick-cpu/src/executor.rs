@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rollick_core::setting::KV_CACHE_TOKENS;
 use rollick_core::{
     BLOCK_SIZE, Capacity, Executor, ExecutorError, KvStore, MAX_DRAFTS, StepOutput, StepPlan,
 };
@@ -43,7 +44,7 @@ pub fn executor(
     let bytes = weights.products().map(Linear::stored_bytes).sum();
     if bytes > memory {
         let cause = format!("there are {} MB in all", memory / 1_000_000);
-        return Err(CpuError::Memory { purpose: "the weights", bytes, cause });
+        return Err(CpuError::Memory { purpose: "the weights".into(), bytes, cause });
     }
     let layout = Layout::new(model, config.precision);
     let mut capacity = Capacity { state_blocks: layout.state_blocks(), ..Capacity::plain(0) };
@@ -58,7 +59,7 @@ pub fn executor(
     }
     if kv_blocks.saturating_mul(layout.block_bytes()) > memory - bytes {
         tracing::warn!(
-            "the KV cache will not fit in memory once it fills; lower --kv-cache-tokens"
+            "the KV cache will not fit in memory once it fills; lower {KV_CACHE_TOKENS}"
         );
     }
     let cache = KvCache::new(layout, kv_blocks)?;

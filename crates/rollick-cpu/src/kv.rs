@@ -8,6 +8,7 @@
 //!
 //! The tiles of other blocks hold the pages of recurrent states, which state.rs lays out.
 
+use rollick_core::setting::KV_CACHE_TOKENS;
 use rollick_core::{BLOCK_SIZE, BlockCopy, BlockId, ExecutorError, KvLayout, KvStore};
 use rollick_model::ModelConfig;
 
@@ -76,8 +77,11 @@ pub(crate) struct KvCache {
 
 impl KvCache {
     pub fn new(layout: Layout, blocks: usize) -> Result<Self, CpuError> {
-        let mut memory =
-            Arena::default().grid("the KV cache; lower --kv-cache-tokens", blocks, layout.block)?;
+        let mut memory = Arena::default().grid(
+            format!("the KV cache; lower {KV_CACHE_TOKENS}"),
+            blocks,
+            layout.block,
+        )?;
         // SAFETY: the grid is only kept from here on, and its mapping does not move with it.
         let vectors: Split<Lanes> = unsafe { memory.split().detach() };
         Ok(Self { layout, vectors, floats: vectors.cast(), _memory: memory })

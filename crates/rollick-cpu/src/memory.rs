@@ -7,6 +7,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
+use rollick_core::setting::{KV_CACHE_TOKENS, MAX_NUM_BATCHED_TOKENS, THREADS};
+
 use crate::simd::{LANES, Lanes};
 
 /// Why the CPU back end did not start.
@@ -14,12 +16,12 @@ use crate::simd::{LANES, Lanes};
 #[non_exhaustive]
 pub enum CpuError {
     #[error("too little memory for {purpose} ({} MB): {cause}", bytes / 1_000_000)]
-    Memory { purpose: &'static str, bytes: usize, cause: String },
+    Memory { purpose: String, bytes: usize, cause: String },
     #[error(
-        "a KV cache of {tokens} tokens has no room beside this model's recurrent states; set --kv-cache-tokens to at least {least}"
+        "a KV cache of {tokens} tokens has no room beside this model's recurrent states; set {KV_CACHE_TOKENS} to at least {least}"
     )]
     SmallCache { tokens: usize, least: usize },
-    #[error("cannot start the CPU threads ({0}); lower --threads")]
+    #[error("cannot start the CPU threads ({0}); lower {THREADS}")]
     Threads(#[from] std::io::Error),
     #[error("cannot read the size of the memory: {0}")]
     System(String),
@@ -45,7 +47,7 @@ pub(crate) struct Arena(Option<(Arc<MmapRaw>, Range<usize>)>);
 impl Arena {
     pub fn grid<T: Pod>(
         &mut self,
-        purpose: &'static str,
+        purpose: impl ToString,
         rows: usize,
         width: usize,
     ) -> Result<Grid<T>, CpuError> {
@@ -53,7 +55,7 @@ impl Arena {
         let (map, free) = match self.0.take() {
             Some((map, free)) if free.len() >= bytes => (map, free),
             _ => map(bytes.max(MIN_MAPPING)).map_err(|error| CpuError::Memory {
-                purpose,
+                purpose: purpose.to_string(),
                 bytes,
                 cause: error.to_string(),
             })?,
@@ -67,7 +69,7 @@ impl Arena {
     /// Rows of activations. They hold whole pairs of vectors, as the outputs of a product are, and
     /// one vector more, which keeps a column out of a single cache set.
     pub fn activations(&mut self, rows: usize, floats: usize) -> Result<Grid, CpuError> {
-        let purpose = "activations; lower --max-num-batched-tokens";
+        let purpose = format!("activations; lower {MAX_NUM_BATCHED_TOKENS}");
         self.grid(purpose, rows, floats.div_ceil(2 * LANES) * 2 + 1)
     }
 }

@@ -25,7 +25,7 @@ struct Row {
 };
 
 // A row whose logits are needed.
-struct Output {
+struct LogitRow {
     u32 row;
     u32 kind;
     u32 target;

@@ -18,7 +18,7 @@ struct Progress {
 };
 
 struct SelectParams {
-    Output* outputs;
+    LogitRow* outputs;
     Row* rows;
     Slot* slots;
     u32* marks;  // [slot][stride], like the bias
@@ -67,7 +67,7 @@ DEVICE float clamp_finite(float x) { return fminf(fmaxf(x, -FLOAT_MAX), FLOAT_MA
 // One row of logits. In a chain, it goes on as if the drafts before it had been picked.
 struct Selector {
     const SelectParams& p;
-    const Output output;
+    const LogitRow output;
     const u32 slot_index;
     Progress at;
 
@@ -282,7 +282,7 @@ struct Selector {
 };
 
 KERNEL(select_tokens, SelectParams, 512) {
-    const Output output = p.outputs[blockIdx.x];
+    const LogitRow output = p.outputs[blockIdx.x];
     const Row& row = p.rows[output.row];
     if (output.kind == PADDING || !row.is_live()) return;
     Selector selector{p, output, (u32)row.slot,

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use half::bf16;
 use rollick_core::Adapter;
+use rollick_core::setting::{GPU_MEMORY_UTILIZATION, MAX_LORAS};
 use rollick_model::LowRanks;
 
 use crate::CudaError;
@@ -80,19 +81,21 @@ impl Resident {
         packed: &Arc<Packed>,
         needed: &[&Arc<Packed>],
     ) -> Result<DevicePtr, CudaError> {
-        let is = |held: &Weak<Packed>, packed: &Arc<Packed>| held.as_ptr() == Arc::as_ptr(packed);
-        if let Some(&(_, start)) = self.0.iter().find(|(held, _)| is(held, packed)) {
+        let is = |resident: &Weak<Packed>, packed: &Arc<Packed>| {
+            resident.as_ptr() == Arc::as_ptr(packed)
+        };
+        if let Some(&(_, start)) = self.0.iter().find(|(resident, _)| is(resident, packed)) {
             return Ok(start);
         }
-        self.evict(gpu, |held| held.strong_count() == 0)?;
+        self.evict(gpu, |resident| resident.strong_count() == 0)?;
         let bytes: &[u8] = bytemuck::cast_slice(packed);
         let start = match gpu.alloc(bytes.len()) {
             Err(CudaError::Memory(_)) => {
-                self.evict(gpu, |held| !needed.iter().any(|packed| is(held, packed)))?;
+                self.evict(gpu, |resident| !needed.iter().any(|packed| is(resident, packed)))?;
                 gpu.alloc(bytes.len()).map_err(|error| match error {
                     CudaError::Memory(_) => CudaError::Memory(format!(
                         "no room for an adapter of {} MB beside the {} others of its batch; lower \
-                         --gpu-memory-utilization or --max-loras",
+                         {GPU_MEMORY_UTILIZATION} or {MAX_LORAS}",
                         bytes.len() / 1_000_000,
                         self.0.len()
                     )),
@@ -111,7 +114,9 @@ impl Resident {
         gpu: &mut dyn Gpu,
         chosen: impl Fn(&Weak<Packed>) -> bool,
     ) -> Result<(), CudaError> {
-        self.0.extract_if(.., |(held, _)| chosen(held)).try_for_each(|(_, start)| gpu.free(start))
+        self.0
+            .extract_if(.., |(resident, _)| chosen(resident))
+            .try_for_each(|(_, start)| gpu.free(start))
     }
 }
 
@@ -135,8 +140,8 @@ mod tests {
             let adapters: Vec<_> = adapters.iter().copied().cloned().collect();
             let starts = resident.addresses(gpu, &adapters)?;
             let firsts: Vec<_> = starts.iter().map(|&at| gpu.read(at, 1).unwrap()[0]).collect();
-            let held = 2 - gpu.memory()?.free / BYTES;
-            Ok::<_, CudaError>((firsts, gpu.traffic().unwrap().uploaded as usize / BYTES, held))
+            let resident = 2 - gpu.memory()?.free / BYTES;
+            Ok::<_, CudaError>((firsts, gpu.traffic().unwrap().uploaded as usize / BYTES, resident))
         };
         assert_eq!(step(&[&d]).unwrap(), (vec![4], 1, 1));
         drop(d);

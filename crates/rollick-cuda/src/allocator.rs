@@ -2,6 +2,10 @@
 
 use bytemuck::Pod;
 
+use rollick_core::setting::{
+    GPU_MEMORY_UTILIZATION, KV_CACHE_TOKENS, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS,
+};
+
 use crate::CudaError;
 use crate::gpu::{DevicePtr, Gpu};
 
@@ -20,8 +24,8 @@ impl<'a> Allocator<'a> {
         match self.gpu.alloc(bytes) {
             Err(CudaError::Memory(_)) => Err(CudaError::Memory(format!(
                 "no room for {purpose} ({} MB more, with {} MB taken and {} MB free); free the GPU, \
-                 or lower --kv-cache-tokens, --gpu-memory-utilization, --max-num-seqs or \
-                 --max-num-batched-tokens",
+                 or lower {KV_CACHE_TOKENS}, {GPU_MEMORY_UTILIZATION}, {MAX_NUM_SEQS} or \
+                 {MAX_NUM_BATCHED_TOKENS}",
                 bytes / 1_000_000,
                 self.used / 1_000_000,
                 self.gpu.memory()?.free / 1_000_000,

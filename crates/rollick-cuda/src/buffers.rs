@@ -1,5 +1,6 @@
 //! Device memory. All of it is allocated on waking, so graphs may hold its addresses.
 
+use rollick_core::setting::{DECODE_STEPS, MAX_NUM_SEQS};
 use rollick_core::{BLOCK_SIZE, Limits};
 use rollick_model::{DeltaNetSpec, ExpertsSpec, ModelConfig, NormPlace, Rope};
 
@@ -7,7 +8,7 @@ use crate::adapters::reduced_width;
 use crate::allocator::Allocator;
 use crate::gpu::DevicePtr;
 use crate::kv_cache::{KvCache, StateLayout};
-use crate::layout::{Group, Output, Row, Span, TILE, Task, padded};
+use crate::layout::{Group, LogitRow, Row, Span, TILE, Task, padded};
 use crate::records::record_words;
 use crate::slots::Slots;
 use crate::step::{POOL_BYTES, PROGRESS_BYTES};
@@ -153,7 +154,7 @@ impl Buffers {
         let longest = |mask| record_words(Limits::MAX_LOGPROBS, most_ids, mask, model.vocab_size);
         let record_words = sequences * config.decode_steps * longest(true) + rows * longest(false);
         if u32::try_from(record_words).is_err() {
-            return Err(CudaError::Memory("lower --decode-steps or --max-num-seqs".into()));
+            return Err(CudaError::Memory(format!("lower {DECODE_STEPS} or {MAX_NUM_SEQS}")));
         }
 
         let (routed, delta) = (model.routed_layers().next(), model.delta_net_layers().next());
@@ -177,7 +178,7 @@ impl Buffers {
             plan: PlanBuffers {
                 rows: buffer(memory, rows, size_of::<Row>())?,
                 chunks: buffer(memory, rows, size_of::<Span>())?,
-                outputs: buffer(memory, rows, size_of::<Output>())?,
+                outputs: buffer(memory, rows, size_of::<LogitRow>())?,
                 output_rows: buffer(memory, rows, 4)?,
                 lists: buffer(memory, list_words, 4)?,
                 tables: buffer(memory, sequences * table_blocks, 4)?,

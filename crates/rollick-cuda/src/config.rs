@@ -2,6 +2,7 @@
 
 use std::iter::successors;
 
+use rollick_core::setting::DEVICE;
 use rollick_model::ModelConfig;
 
 use crate::CudaError;
@@ -75,7 +76,7 @@ impl CudaConfig {
 pub(crate) fn check_model(model: &ModelConfig) -> Result<(), CudaError> {
     let refuse = |what: String, limit: String| {
         Err(CudaError::Unusable(format!(
-            "{what} is not supported on a GPU, only {limit}; use --device cpu"
+            "{what} is not supported on a GPU, only {limit}; use {DEVICE} cpu"
         )))
     };
     if ![64, 96, 128, 256].contains(&model.head_dim) {

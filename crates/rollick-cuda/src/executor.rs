@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use rollick_core::setting::KV_CACHE_TOKENS;
 use rollick_core::{
     BLOCK_SIZE, Capacity, Executor, ExecutorError, KvStore, Selection, StepOutput, StepPlan,
 };
@@ -16,7 +17,7 @@ use crate::gpu::{self, Gpu, Graph, Target};
 use crate::guides::Guides;
 use crate::inputs::{Extent, Inputs, Job};
 use crate::kv_store::Store;
-use crate::layout::Output;
+use crate::layout::LogitRow;
 use crate::records::{read_records, read_routes};
 use crate::step::Network;
 use crate::tasks::SEGMENT;
@@ -86,7 +87,7 @@ impl Awake {
 }
 
 struct InFlight {
-    outputs: Vec<Output>,
+    outputs: Vec<LogitRow>,
     steps: usize,
     /// Empty unless routes are recorded.
     routed_rows: Vec<usize>,
@@ -137,7 +138,7 @@ impl CudaExecutor {
         if capacity.max_context() == 0 {
             return Err(CudaError::Memory(format!(
                 "a KV cache of {} tokens has no room beside this model's recurrent states; raise \
-                 --kv-cache-tokens to at least {}",
+                 {KV_CACHE_TOKENS} to at least {}",
                 cache.blocks * BLOCK_SIZE,
                 (capacity.reserved_blocks() + 1) * BLOCK_SIZE
             )));

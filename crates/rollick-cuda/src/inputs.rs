@@ -9,7 +9,7 @@ use crate::CudaError;
 use crate::buffers::PlanBuffers;
 use crate::gpu::Gpu;
 use crate::guides::Guides;
-use crate::layout::{NONE, Output, Row, Span};
+use crate::layout::{LogitRow, NONE, Row, Span};
 use crate::records::record_words;
 use crate::tasks::{Run, Tasks};
 
@@ -57,7 +57,7 @@ pub(crate) struct Inputs {
     chunks: Vec<Span>,
     pub tasks: Tasks,
     /// Picks, then scores.
-    pub outputs: Vec<Output>,
+    pub outputs: Vec<LogitRow>,
     /// Their masks and chosen ids.
     lists: Vec<u32>,
     /// The size of all their records.
@@ -109,15 +109,15 @@ impl Inputs {
         let mut inputs =
             Self { rows, chunks, tasks, outputs, lists, record_words: 0, adapters, steps };
         inputs.add_outputs(job, &runs, model.vocab_size);
-        inputs.outputs.extend(padding.map(|_| Output::default()));
+        inputs.outputs.extend(padding.map(|_| LogitRow::default()));
         inputs
     }
 
     fn add_outputs(&mut self, job: &Job, runs: &[Run], vocab_size: usize) {
-        let mut add = |output: Output, report: &Report, bits: Option<&[u32]>, has_mask| {
+        let mut add = |output: LogitRow, report: &Report, bits: Option<&[u32]>, has_mask| {
             let Report { top_logprobs, entropy, ref token_ids } = *report;
             let words = record_words(top_logprobs, token_ids.len(), has_mask, vocab_size);
-            self.outputs.push(Output {
+            self.outputs.push(LogitRow {
                 top_logprobs,
                 record: self.record_words as u32,
                 record_words: words as u32,
@@ -138,18 +138,18 @@ impl Inputs {
                 runs[index].rows.clone()
             };
             let output =
-                Output { kind: Output::PICK, chain: rows.len() as u32, ..Output::default() };
+                LogitRow { kind: LogitRow::PICK, chain: rows.len() as u32, ..LogitRow::default() };
             for (row, depth) in rows.zip(0..) {
                 let (output, bits) =
-                    (Output { row: row as u32, depth, ..output }, job.guides.bits(index, depth));
+                    (LogitRow { row: row as u32, depth, ..output }, job.guides.bits(index, depth));
                 add(output, &selection.report, bits, selection.return_mask);
             }
         }
         for score in &job.plan.scores {
             let (row, kind, target, scale) =
-                (score.row as u32, Output::SCORE, score.target, score.scale);
+                (score.row as u32, LogitRow::SCORE, score.target, score.scale);
             add(
-                Output { row, kind, target, scale, ..Output::default() },
+                LogitRow { row, kind, target, scale, ..LogitRow::default() },
                 &score.report,
                 None,
                 false,

@@ -1,5 +1,6 @@
 //! The paged KV cache, whose blocks also hold recurrent states.
 
+use rollick_core::setting::GPU_MEMORY_UTILIZATION;
 use rollick_core::{BLOCK_SIZE, Capacity, StepPlan};
 use rollick_model::{DeltaNetSpec, ModelConfig};
 
@@ -82,7 +83,7 @@ impl KvCache {
         if blocks <= reserved && !matches!(config.kv_size, KvSize::Blocks(_)) {
             return Err(CudaError::Memory(format!(
                 "the weights and buffers take {} of {} MB, which leaves no KV cache; raise \
-                 --gpu-memory-utilization, or free the GPU",
+                 {GPU_MEMORY_UTILIZATION}, or free the GPU",
                 used / 1_000_000,
                 device.total / 1_000_000,
             )));

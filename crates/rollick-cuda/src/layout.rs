@@ -19,7 +19,7 @@ mirror! {
     struct Task { first, count, segment: u32; }
     struct Group { expert, first, count: u32; }
     struct LowRank { a, b, fragments, unused: u32; }
-    struct Output {
+    struct LogitRow {
         row, kind, target, top_logprobs, record, record_words, chain, depth: u32;
         allowed, token_ids, token_id_count, wants_entropy: u32;
         scale: f32;
@@ -95,7 +95,7 @@ mirror! {
     struct CeilingParams { buffer: DevicePtr; vectors, rounds: u32; }
 }
 
-impl Output {
+impl LogitRow {
     pub const PICK: u32 = 1;
     pub const SCORE: u32 = 2;
 }

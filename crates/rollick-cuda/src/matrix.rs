@@ -1,7 +1,7 @@
 //! Weights in bf16 fragments.
 
 use half::bf16;
-use rollick_model::{DType, Linear, Output, Tensor};
+use rollick_model::{DType, Linear, Neuron, Tensor};
 
 use crate::CudaError;
 use crate::gpu::DevicePtr;
@@ -44,7 +44,7 @@ impl Matrix {
             return Ok(());
         }
         let (inputs, mut outputs) = (self.inputs, linear.outputs(GATE_RUN));
-        outputs.resize(self.outputs, Output::default());
+        outputs.resize(self.outputs, Neuron::default());
         let piece_outputs = padded(PIECE_BYTES / (2 * inputs));
         for (index, piece) in outputs.chunks(piece_outputs).enumerate() {
             if piece.iter().all(|output| output.weights.is_none()) {
@@ -61,7 +61,7 @@ impl Matrix {
                 for (rows, packed) in piece.chunks(share).zip(packed.chunks_mut(share * inputs / 2))
                 {
                     scope.spawn(move || {
-                        for (output, Output { weights, .. }) in rows.iter().enumerate() {
+                        for (output, Neuron { weights, .. }) in rows.iter().enumerate() {
                             let fragments = &mut packed[output / 16 * 8 * inputs..];
                             weights.iter().for_each(|row| pack_row(row, output % 16, fragments));
                         }

@@ -2,7 +2,7 @@
 
 use rollick_core::{Logprob, SampleError, Selected, StepOutput, Token};
 
-use crate::layout::{Output, Record};
+use crate::layout::{LogitRow, Record};
 
 pub(crate) fn record_words(
     top_logprobs: u32,
@@ -17,13 +17,13 @@ pub(crate) fn record_words(
 }
 
 /// Reads what `steps` steps wrote for these outputs.
-pub(crate) fn read_records(outputs: &[Output], steps: usize, bytes: &[u8]) -> StepOutput {
+pub(crate) fn read_records(outputs: &[LogitRow], steps: usize, bytes: &[u8]) -> StepOutput {
     let mut results = StepOutput::default();
     for output in outputs.iter().filter(|output| output.record_words > 0 && output.depth == 0) {
         let records = bytes[4 * output.record as usize..].chunks(4 * output.record_words as usize);
         let mut tokens = records.map_while(|record| read_record(record, output));
         match output.kind {
-            Output::PICK => {
+            LogitRow::PICK => {
                 results.picks.push(tokens.take(steps * output.chain as usize).collect())
             }
             _ => results.scores.push(tokens.next().expect("a scored row is live")),
@@ -38,7 +38,7 @@ pub(crate) fn read_routes(rows: &[usize], width: usize, bytes: &[u8]) -> Vec<u16
     ids.copied().map(u16::from_le_bytes).collect()
 }
 
-fn read_record(bytes: &[u8], output: &Output) -> Option<Result<Selected, SampleError>> {
+fn read_record(bytes: &[u8], output: &LogitRow) -> Option<Result<Selected, SampleError>> {
     let (head, lists) = bytes.split_at(size_of::<Record>());
     let Record { status, id, logprob, rank, listed, entropy } = bytemuck::pod_read_unaligned(head);
     match status {

@@ -2,12 +2,9 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 
 use rollick_core::{BLOCK_SIZE, BlockId, ExecutorError, KvLayout, KvStore};
-
-use crate::holds::Outcome;
-use crate::worker::Command;
 
 /// A request's part in a prefill/decode split.
 #[derive(Default)]
@@ -43,46 +40,106 @@ pub enum KvError {
 /// The engine empties it to take the blocks back, so it is locked for the length of each copy.
 pub(crate) type Access = Arc<Mutex<Option<Arc<dyn KvStore>>>>;
 
+/// How a transfer ended.
+#[derive(Default)]
+pub(crate) enum Outcome {
+    #[default]
+    Dropped,
+    /// With the routed experts of the tokens that came.
+    Loaded(Vec<u16>),
+    Failed(String),
+}
+
+/// Tells the engine's thread that the hold of that id is over.
+pub(crate) type Release = Arc<dyn Fn(u64, Outcome) + Send + Sync>;
+
+/// Some of a transfer's bytes. Both sides list the same parts, in the same order.
+pub struct KvPart {
+    pub bytes: usize,
+    content: Content,
+}
+
+enum Content {
+    /// One layer of a run of blocks, in the order of [`KvStore`].
+    Blocks { layer: usize, blocks: Range<usize> },
+    /// Some ids of routed experts.
+    Routes(Range<usize>),
+}
+
 /// Blocks for all of a prompt but its last token. Dropping it gives them back.
 ///
 /// The blocks of a recurrent state travel like full blocks of KV, and come just after those.
 pub struct HeldKv {
-    pub layout: KvLayout,
+    pub(crate) layout: KvLayout,
     /// Of the weights that the KV belongs to.
     pub fingerprint: Arc<str>,
-    pub state_blocks: usize,
+    pub(crate) state_blocks: usize,
     /// Zero unless routed experts are recorded.
-    pub routes_per_token: usize,
+    pub(crate) routes_per_token: usize,
     pub(crate) routes: Vec<u16>,
     pub(crate) blocks: Vec<BlockId>,
     pub(crate) tokens: usize,
     pub(crate) access: Access,
     pub(crate) id: u64,
     pub(crate) outcome: Outcome,
-    pub(crate) commands: mpsc::Sender<Command>,
+    pub(crate) release: Release,
 }
 
 impl HeldKv {
-    pub fn blocks(&self) -> &[BlockId] {
+    /// What vLLM's tickets list. They mean nothing to another engine.
+    pub fn ids(&self) -> &[u32] {
         &self.blocks
     }
 
-    /// The routed experts of an export's tokens, from that block on.
-    pub fn routes(&self, first_block: usize) -> &[u16] {
-        self.routes.get(first_block * BLOCK_SIZE * self.routes_per_token..).unwrap_or_default()
+    /// Two engines can exchange KV only if this is the same.
+    pub fn format(&self) -> String {
+        let KvLayout { format, layers, heads, head_dim, tile_bytes } = self.layout;
+        let mut text = format!("{format} {layers} {heads} {head_dim} {tile_bytes}");
+        if self.state_blocks + self.routes_per_token > 0 {
+            text += &format!(" {} {}", self.state_blocks, self.routes_per_token);
+        }
+        text
+    }
+
+    /// What an importer lacks, from its [`KvImport::start`] on. A part has up to `max_bytes`, or
+    /// one layer of one block if that is more.
+    pub fn parts(&self, start: usize, max_bytes: usize) -> impl Iterator<Item = KvPart> + use<> {
+        let runs = move |all: Range<usize>, item_bytes: usize| {
+            let (run, end) = ((max_bytes / item_bytes).max(1), all.end);
+            let items = all.step_by(run).map(move |first| first..end.min(first + run));
+            items.map(move |items| (items.len() * item_bytes, items))
+        };
+        let (layout, blocks) = (self.layout, start..self.blocks.len());
+        let layer = move |layer| {
+            let runs = runs(blocks.clone(), layout.heads * layout.tile_bytes);
+            runs.map(move |(bytes, blocks)| (bytes, Content::Blocks { layer, blocks }))
+        };
+        let ids = start * BLOCK_SIZE * self.routes_per_token..self.tokens * self.routes_per_token;
+        let routes = runs(ids, size_of::<u16>()).map(|(bytes, ids)| (bytes, Content::Routes(ids)));
+        let all = (0..layout.layers).flat_map(layer).chain(routes);
+        all.map(|(bytes, content)| KvPart { bytes, content })
     }
 
     pub fn is_revoked(&self) -> bool {
         !self.access.lock().is_ok_and(|store| store.is_some())
     }
 
-    /// Copies out one layer of some of its blocks, in the order of [`KvStore`].
-    pub fn read(&self, layer: usize, blocks: Range<usize>, out: &mut [u8]) -> Result<(), KvError> {
-        let tokens = self.tokens + self.state_blocks * BLOCK_SIZE - blocks.start * BLOCK_SIZE;
-        // SAFETY: the engine neither writes held blocks nor frees them while we have access.
-        self.copy(layer, blocks, out.len(), |store, ids| unsafe {
-            store.read(layer, ids, tokens, out)
-        })
+    pub fn read(&self, part: &KvPart, out: &mut [u8]) -> Result<(), KvError> {
+        match &part.content {
+            &Content::Blocks { layer, ref blocks } => {
+                let tokens =
+                    self.tokens + self.state_blocks * BLOCK_SIZE - blocks.start * BLOCK_SIZE;
+                // SAFETY: the engine neither writes held blocks nor frees them while we have access.
+                self.copy(layer, blocks.clone(), out.len(), |store, ids| unsafe {
+                    store.read(layer, ids, tokens, out)
+                })
+            }
+            Content::Routes(ids) => {
+                let places = out.as_chunks_mut().0.iter_mut();
+                places.zip(&self.routes[ids.clone()]).for_each(|(out, id)| *out = id.to_le_bytes());
+                Ok(())
+            }
+        }
     }
 
     fn copy(
@@ -101,7 +158,7 @@ impl HeldKv {
 
 impl Drop for HeldKv {
     fn drop(&mut self) {
-        _ = self.commands.send(Command::Release(self.id, std::mem::take(&mut self.outcome)));
+        (self.release)(self.id, std::mem::take(&mut self.outcome));
     }
 }
 
@@ -115,7 +172,7 @@ impl fmt::Debug for HeldKv {
 pub struct KvImport {
     pub(crate) held: HeldKv,
     pub(crate) first_block: usize,
-    pub(crate) written_blocks: usize,
+    pub(crate) written_bytes: usize,
     pub(crate) routes: Vec<u16>,
     pub(crate) alive: flume::Receiver<()>,
 }
@@ -125,33 +182,28 @@ impl KvImport {
         &self.held
     }
 
-    /// The blocks that the prefix cache lacked.
-    pub fn missing(&self) -> Range<usize> {
-        self.first_block..self.held.blocks.len()
+    /// Where the prefix cache stopped having the prompt, for [`HeldKv::parts`].
+    pub fn start(&self) -> usize {
+        self.first_block
     }
 
-    pub fn write(
-        &mut self,
-        layer: usize,
-        blocks: Range<usize>,
-        bytes: &[u8],
-    ) -> Result<(), KvError> {
-        assert!(blocks.start >= self.first_block, "those blocks are shared");
-        self.written_blocks += blocks.len();
-        // SAFETY: these blocks are ours alone, and the engine does not free them while we have access.
-        self.held.copy(layer, blocks, bytes.len(), |store, ids| unsafe {
-            store.write(layer, ids, bytes)
-        })
-    }
-
-    /// How many ids of routed experts it still lacks.
-    pub fn missing_routes(&self) -> usize {
-        (self.held.tokens - self.first_block * BLOCK_SIZE) * self.held.routes_per_token
-            - self.routes.len()
-    }
-
-    pub fn add_routes(&mut self, ids: impl IntoIterator<Item = u16>) {
-        self.routes.extend(ids);
+    /// Parts must come in their order.
+    pub fn write(&mut self, part: &KvPart, bytes: &[u8]) -> Result<(), KvError> {
+        self.written_bytes += bytes.len();
+        match &part.content {
+            &Content::Blocks { layer, ref blocks } => {
+                assert!(blocks.start >= self.first_block, "those blocks are shared");
+                // SAFETY: these blocks are ours alone, and the engine does not free them while we
+                // have access.
+                self.held.copy(layer, blocks.clone(), bytes.len(), |store, ids| unsafe {
+                    store.write(layer, ids, bytes)
+                })
+            }
+            Content::Routes(_) => {
+                self.routes.extend(bytes.as_chunks().0.iter().map(|&id| u16::from_le_bytes(id)));
+                Ok(())
+            }
+        }
     }
 
     /// Ends when the engine has taken the blocks back.
@@ -160,10 +212,10 @@ impl KvImport {
         async move { _ = alive.into_recv_async().await }
     }
 
-    /// Lets the request run on the KV. Every layer of each missing block has come, and every route.
+    /// Lets the request run on the KV. Every part has come.
     pub fn commit(mut self) {
-        assert_eq!(self.written_blocks, self.missing().len() * self.held.layout.layers);
-        assert_eq!(self.missing_routes(), 0);
+        let parts = self.held.parts(self.first_block, u32::MAX as usize);
+        assert_eq!(self.written_bytes, parts.map(|part| part.bytes).sum::<usize>());
         self.held.outcome = Outcome::Loaded(self.routes);
     }
 

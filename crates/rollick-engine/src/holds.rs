@@ -1,21 +1,11 @@
 //! The engine's side of the blocks that transfers hold.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rollick_core::{BLOCK_SIZE, Hold, KvStore, RequestId, Scheduler};
 
-use crate::handoff::{Access, HeldKv, KvImport};
-use crate::worker::Command;
-
-#[derive(Default)]
-pub(crate) enum Outcome {
-    #[default]
-    Dropped,
-    /// With the routed experts of the tokens that came.
-    Loaded(Vec<u16>),
-    Failed(String),
-}
+use crate::handoff::{Access, HeldKv, KvImport, Outcome, Release};
 
 /// Revokes access when it is dropped. That waits for at most one copy.
 struct Guard(Access);
@@ -40,13 +30,13 @@ pub(crate) struct Holds {
     imports: HashMap<RequestId, u64>,
     serial: u64,
     routes_per_token: usize,
-    commands: mpsc::Sender<Command>,
+    release: Release,
 }
 
 impl Holds {
-    pub fn new(commands: mpsc::Sender<Command>, routes_per_token: usize) -> Self {
+    pub fn new(release: Release, routes_per_token: usize) -> Self {
         let (entries, imports) = Default::default();
-        Self { source: None, entries, imports, serial: 0, routes_per_token, commands }
+        Self { source: None, entries, imports, serial: 0, routes_per_token, release }
     }
 
     pub fn export(&mut self, hold: Hold) -> HeldKv {
@@ -57,7 +47,7 @@ impl Holds {
         let ((sender, alive), first_block) = (flume::bounded(0), hold.filled());
         let held = self.lend(hold, Some((request, sender)));
         self.imports.insert(request, held.id);
-        KvImport { held, first_block, written_blocks: 0, routes: Vec::new(), alive }
+        KvImport { held, first_block, written_bytes: 0, routes: Vec::new(), alive }
     }
 
     /// Returns the request that must fail, and why. A hold that was revoked is no error.
@@ -113,7 +103,7 @@ impl Holds {
             access: Arc::new(Mutex::new(Some(store))),
             id: self.serial,
             outcome: Outcome::Dropped,
-            commands: self.commands.clone(),
+            release: self.release.clone(),
         };
         self.entries.insert(held.id, Entry { guard: Guard(held.access.clone()), hold, import });
         held

@@ -1,4 +1,4 @@
-//! A caller's hold on a submitted request.
+//! A caller's side of a submitted request.
 
 use std::collections::HashMap;
 use std::sync::mpsc;
@@ -7,8 +7,8 @@ use std::time::Duration;
 use rollick_core::RequestId;
 use rollick_text::TextStream;
 
+use crate::command::Command;
 use crate::transcript::Decoding;
-use crate::worker::Command;
 use crate::{EngineError, Event, RequestOutput};
 
 /// Aborts a request from elsewhere.

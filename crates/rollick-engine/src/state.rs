@@ -26,7 +26,7 @@ struct Pause {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Event {
+pub(crate) enum Change {
     Rules(PauseRules),
     Pause(PauseMode),
     Paused,
@@ -48,23 +48,23 @@ pub(crate) enum Refusal {
 
 impl State {
     #[must_use]
-    pub fn after(mut self, event: Event) -> Self {
-        match event {
-            Event::Rules(rules) => self.rules = rules,
-            Event::Pause(mode) => {
+    pub fn after(mut self, change: Change) -> Self {
+        match change {
+            Change::Rules(rules) => self.rules = rules,
+            Change::Pause(mode) => {
                 // Only a `wait` after a `keep` sets stopped requests going again.
                 let going =
                     self.pause.is_none_or(|old| old.draining || old.mode == PauseMode::Keep);
                 self.pause = Some(Pause { mode, draining: going && mode == PauseMode::Wait });
             }
-            Event::Paused => self.pause.iter_mut().for_each(|pause| pause.draining = false),
-            Event::Resume => self.pause = None,
-            Event::Sleep(mode) => {
+            Change::Paused => self.pause.iter_mut().for_each(|pause| pause.draining = false),
+            Change::Resume => self.pause = None,
+            Change::Sleep(mode) => {
                 (self.sleep, self.woken) = (Some(mode), WakeTags::default());
                 self.queued_sleeps += 1;
             }
-            Event::Slept => (self.freed, self.queued_sleeps) = (true, self.queued_sleeps - 1),
-            Event::Wake(tags) => {
+            Change::Slept => (self.freed, self.queued_sleeps) = (true, self.queued_sleeps - 1),
+            Change::Wake(tags) => {
                 self.woken.weights |= tags.weights;
                 self.woken.kv_cache |= tags.kv_cache;
                 let resumes = tags.scheduling || self.rules == PauseRules::Vllm;
@@ -72,11 +72,11 @@ impl State {
                     self.pause = None;
                 }
             }
-            Event::Woke => {
+            Change::Woke => {
                 self.freed = false;
                 self.sleep = self.sleep.filter(|_| self.queued_sleeps > 0);
             }
-            Event::Weights { whole } => self.lacks_weights = !whole,
+            Change::Weights { whole } => self.lacks_weights = !whole,
         }
         self
     }

@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::Engine;
-
 /// The samples that ended by themselves. Aborted and failed ones are left out, and so are requests
 /// that only score a prompt.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -59,17 +57,5 @@ pub struct TimeSpent {
 impl TimeSpent {
     pub fn total(&self) -> Duration {
         self.prefill + self.decode + self.preemption + self.tail
-    }
-}
-
-impl Engine {
-    /// As of the last step.
-    pub fn sample_totals(&self) -> SampleTotals {
-        self.board.lock().samples.clone()
-    }
-
-    /// As of the last step.
-    pub fn time_spent(&self) -> TimeSpent {
-        self.board.lock().time
     }
 }

@@ -35,7 +35,7 @@ pub use device::{
 pub use digest::{Digest, Digests};
 pub use error::ModelError;
 pub use executor::{DeviceWeights, ModelExecutor};
-pub use linear::{Form, Linear, Output, Role, Vector};
+pub use linear::{Form, Linear, Neuron, Role, Vector};
 pub use lora::{Lora, LoraError, LoraFiles, LowRank, LowRanks};
 pub use model::Model;
 pub use rope::Rope;

@@ -70,9 +70,9 @@ pub(crate) struct Part<'a> {
     pub bias: Option<Tensor<'a>>,
 }
 
-/// What is to be written for one output. Padding has nothing.
+/// The weights and bias behind one output of a product. Padding has nothing.
 #[derive(Clone, Copy, Default)]
-pub struct Output<'a> {
+pub struct Neuron<'a> {
     pub weights: Option<Tensor<'a>>,
     pub bias: Option<f32>,
 }
@@ -100,8 +100,8 @@ impl<'a> Linear<'a> {
     }
 
     /// In the order of [`arrange`].
-    pub fn outputs(&self, run: usize) -> Vec<Output<'a>> {
-        let output = |(part, row): (usize, usize)| Output {
+    pub fn outputs(&self, run: usize) -> Vec<Neuron<'a>> {
+        let output = |(part, row): (usize, usize)| Neuron {
             weights: self.parts[part].weight.map(|weight| weight.row(row)),
             bias: self.parts[part].bias.map(|bias| bias.get(row)),
         };

@@ -13,13 +13,13 @@ use crate::bell::{Bell, Waiters, lock};
 use crate::error::{EngineError, from_engine};
 use crate::fork::ProcessLocal;
 use crate::origin::Origins;
-use crate::output::{Completion, Output, Wanted};
+use crate::output::{Completion, Group, Wanted};
 
 /// A group, or with `by_sample` first each of its samples with its index, and then the rest of it.
 #[derive(IntoPyObject)]
 pub enum Item {
     Sample(usize, Completion),
-    Group(Output),
+    Group(Group),
 }
 
 type Items = BoxStream<'static, Result<Item, rollick::EngineError>>;
@@ -40,6 +40,7 @@ impl Batch {
     pub fn submit(
         engine: &Engine,
         requests: Vec<Request>,
+        first: usize,
         origins: Origins,
         by_sample: bool,
     ) -> PyResult<Self> {
@@ -55,10 +56,11 @@ impl Batch {
                 aborts.push(pending.abort_handle());
                 let output = pending.output().into_stream();
                 output
-                    .map(move |output| Output::new(index, &output?, wanted).map(Item::Group))
+                    .map(move |output| Group::new(index, &output?, wanted).map(Item::Group))
                     .boxed()
             };
-            let named = move |error| EngineError::new_err(format!("prompt {index}: {error}"));
+            let named =
+                move |error| EngineError::new_err(format!("prompt {}: {error}", first + index));
             all.push(items.map(move |item| item.map(|item| (index, item)).map_err(named)).boxed());
         }
         let running = Running { items: Mutex::new(all), origins, aborts, waiters: Arc::default() };
@@ -75,7 +77,7 @@ fn samples(streaming: Streaming, index: usize, wanted: Wanted) -> Items {
             }
             Event::Done(mut output) => {
                 output.completions.clear();
-                Output::new(index, &output, wanted).map(Item::Group)
+                Group::new(index, &output, wanted).map(Item::Group)
             }
         });
         let rest = matches!(item, Ok(Item::Sample(..))).then_some(streaming);

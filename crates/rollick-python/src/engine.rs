@@ -47,6 +47,7 @@ impl Engine {
         tensors: Option<Vec<Bound<'_, Tensor>>>,
     ) -> PyResult<Self> {
         log::install();
+        rollick_core::setting::spell_as_keywords();
         let config = settings::config(settings)?;
         let shared = tensors.as_deref().map(share);
         let engine = in_background(py, move || match shared {
@@ -139,12 +140,14 @@ impl Engine {
         })
     }
 
-    /// Each prompt is its token ids and the JSON of its parameters. Results name the `model`.
+    /// Each prompt is its token ids and the JSON of its parameters. Results name the `model`, and
+    /// errors number the prompts from `first`.
     #[allow(clippy::too_many_arguments)]
     fn submit(
         &self,
         py: Python<'_>,
         prompts: Vec<(Bound<'_, PyAny>, String)>,
+        first: usize,
         priority: i64,
         cache_salt: Option<&str>,
         adapter: Option<&str>,
@@ -152,10 +155,10 @@ impl Engine {
         model: &str,
     ) -> PyResult<Batch> {
         let engine = self.open()?;
-        let requests = requests(&engine, &prompts, priority, cache_salt, adapter)?;
+        let requests = requests(&engine, &prompts, first, priority, cache_salt, adapter)?;
         let params = prompts.iter().map(|(_, params)| params.as_str());
         let origins = Origins::new(py, &engine, &self.1, model, &requests, params)?;
-        py.detach(move || Batch::submit(&engine, requests, origins, by_sample))
+        py.detach(move || Batch::submit(&engine, requests, first, origins, by_sample))
     }
 
     fn intake(&self) -> PyResult<Option<Intake>> {

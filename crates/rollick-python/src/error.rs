@@ -4,13 +4,18 @@ use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use rollick::{AdapterError, LoadError};
 
-use crate::settings::in_python_terms;
-
 pyo3::create_exception!(
     rollick,
     EngineError,
     PyRuntimeError,
     "The engine could not do what was asked, though the input was valid."
+);
+
+pyo3::create_exception!(
+    rollick,
+    AdaptersFullError,
+    PyValueError,
+    "The engine already has `max_loras` adapters."
 );
 
 pub fn from_engine(error: rollick::EngineError) -> PyErr {
@@ -23,13 +28,15 @@ pub fn from_engine(error: rollick::EngineError) -> PyErr {
 }
 
 pub fn from_adapter(error: AdapterError) -> PyErr {
-    PyValueError::new_err(in_python_terms(&error.to_string()))
+    match error {
+        AdapterError::Full(_) => AdaptersFullError::new_err(error.to_string()),
+        _ => PyValueError::new_err(error.to_string()),
+    }
 }
 
 pub fn from_load(error: LoadError) -> PyErr {
     match error {
-        LoadError::Device(problem) => EngineError::new_err(in_python_terms(&problem)),
-        LoadError::Config(problem) => PyValueError::new_err(in_python_terms(&problem)),
+        LoadError::Device(problem) => EngineError::new_err(problem),
         _ => PyValueError::new_err(error.to_string()),
     }
 }

@@ -31,7 +31,7 @@ mod _native {
     use crate::{batch::Batch, engine::Engine, error::EngineError, log::take_log, tensor::Tensor};
 
     #[pymodule_export]
-    use crate::bell::Bell;
+    use crate::{bell::Bell, error::AdaptersFullError};
 
     #[pymodule_export]
     use crate::device::{DeviceTensor, Intake};
@@ -49,6 +49,12 @@ mod _native {
     #[pyfunction]
     fn default_params() -> String {
         serde_json::to_string(&rollick::SamplingParams::default()).expect("they are plain data")
+    }
+
+    /// Whether these parameters have a grammar, or another mask that takes time to make.
+    #[pyfunction]
+    fn is_guided(params: &str) -> bool {
+        crate::request::params(params).is_ok_and(|params| params.guided_by().is_some())
     }
 
     /// The seed of item `index` of a run, unrelated to those of its other items.

@@ -11,8 +11,6 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::prelude::*;
 
-use crate::settings::in_python_terms;
-
 static RECORDS: Mutex<Vec<(u8, String)>> = Mutex::new(Vec::new());
 
 struct Keeper;
@@ -31,7 +29,7 @@ impl<S: Subscriber> Layer<S> for Keeper {
             Level::WARN => 30,
             _ => 20,
         };
-        RECORDS.lock().expect("no holder panics").push((level, in_python_terms(&text)));
+        RECORDS.lock().expect("no holder panics").push((level, text));
     }
 }
 

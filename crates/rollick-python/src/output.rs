@@ -34,7 +34,7 @@ impl From<&SamplingParams> for Wanted {
 }
 
 #[derive(IntoPyObject)]
-pub struct Output {
+pub struct Group {
     index: usize,
     prompt_token_ids: Vec<u32>,
     completions: Vec<Completion>,
@@ -152,7 +152,7 @@ impl Completion {
     }
 }
 
-impl Output {
+impl Group {
     pub fn new(index: usize, output: &RequestOutput, wanted: Wanted) -> Result<Self, EngineError> {
         let completions = output.completions.iter().map(|one| {
             let sampled = (one.seed, &*one.tokens, &*one.details, output.text(one)?);

@@ -3,24 +3,26 @@
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use rollick::{Engine, Request, SamplingParams, Tokenizer};
+use rollick_core::Field;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::error::{from_adapter, naming};
-use crate::settings::in_python_terms;
 
-/// Checks every request, so that none runs unless all can.
+/// Checks every request, so that none runs unless all can. Errors number them from `first`.
 pub fn requests(
     engine: &Engine,
     prompts: &[(Bound<'_, PyAny>, String)],
+    first: usize,
     priority: i64,
     cache_salt: Option<&str>,
     adapter: Option<&str>,
 ) -> PyResult<Vec<Request>> {
     let adapter = adapter.map(|name| engine.adapter(name)).transpose().map_err(from_adapter)?;
-    let convert = |(token_ids, params): &(Bound<'_, PyAny>, String)| {
+    let convert = |(token_ids, json): &(Bound<'_, PyAny>, String)| {
         let request = Request {
             token_ids: token_ids.extract().map_err(|e| naming(token_ids.py(), "token_ids", e))?,
-            params: parse::<SamplingParams>(params)?,
+            params: params(json)?,
             priority,
             cache_salt: cache_salt.map(str::to_owned),
             adapter: adapter.clone(),
@@ -29,30 +31,68 @@ pub fn requests(
         let check = || engine.check(request.clone());
         let is_guided = request.params.guided_by().is_some();
         let verdict = if is_guided { token_ids.py().detach(check) } else { check() };
-        verdict.map_err(|error| match error.param {
-            // Its message names a flag. Others may quote the caller's strings.
-            "routed_experts_prompt_start" => value_error(in_python_terms(&error.to_string())),
-            _ => value_error(error),
-        })?;
+        verdict.map_err(value_error)?;
         Ok(request)
     };
-    let named = prompts.iter().enumerate().map(|(index, prompt)| {
+    let named = (first..).zip(prompts).map(|(index, prompt)| {
         convert(prompt).map_err(|error| naming(prompt.0.py(), &format!("prompt {index}"), error))
     });
     named.collect()
 }
 
 pub fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
+    read(json).map_err(value_error)
+}
+
+pub fn params(json: &str) -> PyResult<SamplingParams> {
+    read(json).map_err(|problem| {
+        let given: Value = serde_json::from_str(json).unwrap_or_default();
+        let is_mistyped = SamplingParams::default().parameters().iter().any(|parameter| {
+            let value = given.get(parameter.name).filter(|_| problem.field == parameter.name);
+            value.is_some_and(|value| !has_type(value, &parameter.value))
+        });
+        if is_mistyped { PyTypeError::new_err(problem.to_string()) } else { value_error(problem) }
+    })
+}
+
+fn has_type(value: &Value, field: &Field) -> bool {
+    let integer = |value: &Value| value.is_i64() || value.is_u64();
+    let list = |value: &Value, item: &dyn Fn(&Value) -> bool| {
+        value.as_array().is_some_and(|items| items.iter().all(item))
+    };
+    match field {
+        Field::Switch(_) => value.is_boolean(),
+        Field::Count(_) | Field::OptionalCount(_) | Field::Seed(_) => integer(value),
+        Field::Number(_) => value.is_number(),
+        Field::Strings(_) => list(value, &Value::is_string),
+        Field::Ids(_) | Field::OptionalIds(_) => list(value, &integer),
+        Field::IdRows(_) => list(value, &|row| list(row, &integer)),
+        Field::Biases(_) => value.as_object().is_some_and(|all| all.values().all(Value::is_number)),
+        // Whatever is not one of its names is a wrong value.
+        Field::Mode(_) => true,
+        Field::Structure(_) => value.is_object(),
+    }
+}
+
+struct Problem {
+    /// The outermost key on the way to the fault.
+    field: String,
+    message: String,
+}
+
+impl std::fmt::Display for Problem {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+fn read<T: DeserializeOwned>(json: &str) -> Result<T, Problem> {
     let mut reader = serde_json::Deserializer::from_str(json);
     serde_path_to_error::deserialize(&mut reader).map_err(|error| {
         // The caller never saw the JSON, so a position in it would not help.
-        let message = error.to_string();
-        let message = message.rsplit_once(" at line ").map_or(&*message, |(start, _)| start);
-        if message.contains("invalid type") {
-            PyTypeError::new_err(message.to_owned())
-        } else {
-            value_error(message)
-        }
+        let place = format!(" at line {} column {}", error.inner().line(), error.inner().column());
+        let field = error.path().iter().next().map(ToString::to_string).unwrap_or_default();
+        Problem { field, message: error.to_string().trim_end_matches(&place).into() }
     })
 }
 

@@ -48,12 +48,3 @@ fn read<'py, T: FromPyObjectOwned<'py>>(settings: &Bound<'py, PyAny>, name: &str
     let value = settings.get_item(name)?;
     value.extract::<T>().map_err(|error| naming(settings.py(), name, error.into()))
 }
-
-/// Spells the flags in a message as keyword arguments.
-pub fn in_python_terms(message: &str) -> String {
-    let respell = |word: &str| match word.strip_prefix("--") {
-        Some(flag) => flag.replace('-', "_"),
-        None => word.to_owned(),
-    };
-    message.split(' ').map(respell).collect::<Vec<_>>().join(" ")
-}

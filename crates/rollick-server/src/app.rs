@@ -10,12 +10,11 @@ use rollick_text::Tokenizer;
 use tokio::sync::Semaphore;
 
 use crate::ServerConfig;
+use crate::controls::Controls;
 use crate::error::ApiError;
 use crate::kv::Transport;
 use crate::metrics::Metrics;
 use crate::queue::Queue;
-use crate::routes::Controls;
-use crate::sglang;
 
 /// How many different ignored fields are logged.
 const MAX_WARNINGS: usize = 256;
@@ -35,7 +34,6 @@ pub(crate) struct App {
     pub loading: Arc<tokio::sync::Mutex<()>>,
     /// Turns at the threads that may compile a grammar.
     pub compiling: Arc<Semaphore>,
-    pub sglang: sglang::Memory,
     warned: Mutex<HashSet<String>>,
 }
 
@@ -51,7 +49,7 @@ impl App {
         }
         engine.limit_results((config.max_result_mib as usize) << 20);
         let queue = Arc::new(Queue::new(config.max_queued_samples as usize));
-        let (controls, loading, sglang, warned) = Default::default();
+        let (controls, loading, warned) = Default::default();
         Self {
             engine,
             config,
@@ -62,7 +60,6 @@ impl App {
             controls,
             loading,
             compiling: Arc::new(Semaphore::new(MAX_BLOCKING_THREADS / 2)),
-            sglang,
             warned,
         }
     }

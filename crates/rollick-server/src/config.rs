@@ -4,8 +4,8 @@ use clap::builder::{ArgPredicate, NonEmptyStringValueParser};
 use clap::value_parser;
 use rollick_core::LogprobsMode;
 
+use crate::controls::senders::SenderConfig;
 use crate::kv::KvConfig;
-use crate::sglang::SenderConfig;
 use crate::trainer::Trainer;
 
 #[derive(Clone, clap::Args)]

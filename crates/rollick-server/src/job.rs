@@ -10,10 +10,9 @@ use axum::response::sse::{Event as Message, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
-use rollick_core::{Finish, Request, Token, TokenDetails};
+use rollick_core::Request;
 use rollick_engine::{
-    Charge, Engine, EngineError, Event, Handoff, Pending, RequestOutput, RoutedExperts, Streaming,
-    WeightSpan,
+    Charge, Engine, EngineError, Event, Handoff, Pending, RequestOutput, Streaming,
 };
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -25,29 +24,8 @@ use crate::wire::body::{Body, report_ignored};
 use crate::wire::common::{Envelope, Identity, StreamOptions, Usage};
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::Split;
+use crate::wire::piece::Piece;
 use crate::wire::structure::{Grammar, STRICT};
-
-/// All of a choice, or in a stream what it has gained.
-#[derive(Default)]
-pub(crate) struct Piece<'a> {
-    /// Prompt-major: sample `j` of prompt `i` is `i * n + j`.
-    pub index: usize,
-    pub seed: u64,
-    /// Set on the choice's first piece.
-    pub prompt: Option<&'a [u32]>,
-    pub prompt_logprobs: Option<&'a [Token]>,
-    pub prompt_details: &'a [TokenDetails],
-    pub tokens: Vec<Token>,
-    pub details: Vec<TokenDetails>,
-    pub text: String,
-    pub finish: Option<Finish>,
-    /// Of the whole choice, with its `finish`.
-    pub weight_versions: Vec<WeightSpan>,
-    /// Likewise, if the engine records them.
-    pub routed_experts: Option<RoutedExperts>,
-    /// Prompt tokens that were in the prefix cache, with its `finish`.
-    pub cached_tokens: usize,
-}
 
 /// How a route writes its replies.
 pub(crate) trait Dialect: Send + 'static {
@@ -149,9 +127,9 @@ pub(crate) async fn run<D: Dialect>(
             Ok::<_, EngineError>((split.lease(index, &mut output), output))
         };
         let finished = try_join_all(pending.into_iter().enumerate().map(finish)).await?;
-        let (blocks, outputs): (Vec<_>, Vec<_>) = finished.into_iter().unzip();
-        let blocks: Option<_> = blocks.into_iter().collect();
-        identity.kv_transfer_params = blocks.and_then(|blocks| split.ticket(blocks));
+        let (ids, outputs): (Vec<_>, Vec<_>) = finished.into_iter().unzip();
+        let ids: Option<_> = ids.into_iter().collect();
+        identity.kv_transfer_params = ids.and_then(|ids| split.ticket(ids));
         // A reply may be large enough to hold up other connections.
         spawn_blocking(move || whole(&app, dialect, identity, outputs)).await??
     };

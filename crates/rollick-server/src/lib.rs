@@ -5,6 +5,7 @@
 
 mod app;
 mod config;
+mod controls;
 mod error;
 mod job;
 mod kv;
@@ -16,8 +17,10 @@ mod sglang;
 mod shutdown;
 mod stats_log;
 mod trainer;
+mod unsupported;
+mod updates;
 mod wire;
 
 pub use config::ServerConfig;
+pub use controls::collective;
 pub use server::Server;
-pub use sglang::collective;

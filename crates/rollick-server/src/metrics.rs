@@ -9,10 +9,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
-use rollick_core::{BLOCK_SIZE, FinishReason, Stats};
+use rollick_core::{FinishReason, Stats};
 use rollick_engine::{Engine, Observer, SampleReport};
-
-use crate::app::App;
 
 /// What the engine's own counters do not cover. Each sample counts as a request, as in vLLM.
 pub(crate) struct Metrics {
@@ -35,9 +33,9 @@ pub(crate) fn histogram(powers: std::ops::RangeInclusive<i32>) -> Histogram {
     Histogram::new(powers.flat_map(|power| [1, 2, 5].map(|digit| bound(digit, power))))
 }
 
-/// Blocks that samples and transfers hold, not those that are only cached, as a share of all.
+/// The share of the cache that samples and transfers use.
 pub(crate) fn kv_usage(engine: &Engine, stats: &Stats) -> f64 {
-    (stats.kv_blocks_held * BLOCK_SIZE) as f64 / engine.info().kv_cache_tokens as f64
+    stats.kv_tokens_in_use() as f64 / engine.info().kv_cache_tokens as f64
 }
 
 impl Metrics {
@@ -61,8 +59,13 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, app: &App) -> String {
-        let (engine, model_name) = (&app.engine, app.model_name.as_str());
+    /// `others` registers the metrics that are kept elsewhere.
+    pub fn render(
+        &self,
+        engine: &Engine,
+        model_name: &str,
+        others: impl FnOnce(&mut Registry),
+    ) -> String {
         let stats = engine.stats();
         let labels = [("model_name", model_name), ("engine", "0")];
         let mut registry = Registry::with_labels(
@@ -148,15 +151,15 @@ impl Metrics {
             registry.register(name, help, histogram.clone());
         }
         let cache = Family::<_, Gauge>::default();
-        let tokens = engine.info().kv_cache_tokens;
+        let (tokens, block_size) = (engine.info().kv_cache_tokens, engine.info().block_size);
         let sizes = [
-            ("block_size", BLOCK_SIZE),
-            ("num_gpu_blocks", tokens / BLOCK_SIZE),
+            ("block_size", block_size),
+            ("num_gpu_blocks", tokens / block_size),
             ("kv_cache_size_tokens", tokens),
         ];
         cache.get_or_create(&sizes).set(1);
         registry.register("vllm:cache_config_info", "The KV cache's size", cache);
-        app.transport.iter().for_each(|transport| transport.stats.register(&mut registry));
+        others(&mut registry);
 
         let mut text = String::new();
         encode(&mut text, &registry).expect("a string takes any text");

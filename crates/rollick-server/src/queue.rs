@@ -21,11 +21,16 @@ pub(crate) struct Queue {
 struct State {
     samples: usize,
     prompt_tokens: usize,
-    /// Jobs that the engine has yet to get, as while a grammar is compiled, and whether each was aborted.
-    unregistered: BTreeMap<(String, u64), bool>,
     serial: u64,
     /// By request id, which retries may repeat, and a serial number.
-    jobs: BTreeMap<(String, u64), Vec<Prompt>>,
+    jobs: BTreeMap<(String, u64), Entry>,
+}
+
+#[derive(Default)]
+struct Entry {
+    /// Empty until the engine has them, as while a grammar is compiled.
+    prompts: Vec<Prompt>,
+    aborted: bool,
 }
 
 /// One request of a job, with an id of its own if its route gives it one.
@@ -73,7 +78,7 @@ impl Queue {
         state.prompt_tokens += prompt_tokens;
         state.serial += 1;
         let key = (id.to_owned(), state.serial);
-        state.unregistered.insert(key.clone(), false);
+        state.jobs.insert(key.clone(), Entry::default());
         Ok(Place { queue: self.clone(), key, samples, prompt_tokens })
     }
 
@@ -84,23 +89,20 @@ impl Queue {
     /// Returns how many jobs have that id.
     pub fn abort(&self, id: &str) -> usize {
         let ids = (id.to_owned(), 0)..=(id.to_owned(), u64::MAX);
-        let mut state = self.lock();
-        let early = mark(state.unregistered.range_mut(ids.clone()).map(|(_, aborted)| aborted));
-        early + abort(state.jobs.range(ids).map(|(_, handles)| handles))
+        abort(self.lock().jobs.range_mut(ids).map(|(_, job)| job))
     }
 
     /// Aborts the prompts that have these ids, unless one is its job's too, and returns their count.
     pub fn abort_prompts(&self, ids: &[String]) -> usize {
         let (state, ids): (_, HashSet<_>) = (self.lock(), ids.iter().collect());
         let jobs = state.jobs.iter().filter(|((job, _), _)| !ids.contains(job));
-        let prompts = jobs.flat_map(|(_, prompts)| prompts);
+        let prompts = jobs.flat_map(|(_, job)| &job.prompts);
         let named = prompts.filter(|(_, own)| own.as_ref().is_some_and(|own| ids.contains(own)));
         named.inspect(|(handle, _)| handle.abort()).count()
     }
 
     pub fn abort_all(&self) -> usize {
-        let mut state = self.lock();
-        mark(state.unregistered.values_mut()) + abort(state.jobs.values())
+        abort(self.lock().jobs.values_mut())
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -108,13 +110,10 @@ impl Queue {
     }
 }
 
-fn abort<'a>(jobs: impl Iterator<Item = &'a Vec<Prompt>>) -> usize {
-    jobs.inspect(|prompts| prompts.iter().for_each(|(handle, _)| handle.abort())).count()
-}
-
-fn mark<'a>(jobs: impl Iterator<Item = &'a mut bool>) -> usize {
-    jobs.fold(0, |count, aborted| {
-        *aborted = true;
+fn abort<'a>(jobs: impl Iterator<Item = &'a mut Entry>) -> usize {
+    jobs.fold(0, |count, job| {
+        job.aborted = true;
+        job.prompts.iter().for_each(|(handle, _)| handle.abort());
         count + 1
     })
 }
@@ -122,10 +121,11 @@ fn mark<'a>(jobs: impl Iterator<Item = &'a mut bool>) -> usize {
 impl Place {
     pub fn register(&self, handles: Vec<AbortHandle>, id: impl Fn(usize) -> Option<String>) {
         let mut state = self.queue.lock();
-        if state.unregistered.remove(&self.key) == Some(true) {
+        let job = state.jobs.get_mut(&self.key).expect("only the drop removes it");
+        if job.aborted {
             handles.iter().for_each(AbortHandle::abort);
         }
-        state.jobs.insert(self.key.clone(), handles.into_iter().zip((0..).map(id)).collect());
+        job.prompts = handles.into_iter().zip((0..).map(id)).collect();
     }
 }
 
@@ -135,7 +135,6 @@ impl Drop for Place {
         state.samples -= self.samples;
         state.prompt_tokens -= self.prompt_tokens;
         state.jobs.remove(&self.key);
-        state.unregistered.remove(&self.key);
     }
 }
 

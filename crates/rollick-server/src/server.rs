@@ -80,7 +80,7 @@ impl Server {
         }
         let app = Arc::new(App::new(engine, self.config, transport));
         if let Some(host) = self.host {
-            app.sglang.groups.set_host(host);
+            app.controls.groups.set_host(host);
         }
         let result = self.runtime.block_on(serve(self.listener, app));
         // Dropping it would wait for bodies that are still being tokenized.
@@ -118,6 +118,6 @@ async fn serve(listener: TcpListener, app: Arc<App>) -> io::Result<()> {
         () = signalled() => drop(close),
     }
 
-    app.sglang.groups.close();
+    app.controls.groups.close();
     shutdown::drain(&app, server, signalled()).await
 }

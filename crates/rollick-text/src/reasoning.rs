@@ -22,7 +22,7 @@ pub struct ReasoningStream {
     /// The whitespace of [`State::Start`].
     space: String,
     /// What may yet become a tag.
-    held: String,
+    unsettled: String,
 }
 
 impl ReasoningStream {
@@ -37,7 +37,7 @@ impl ReasoningStream {
             begun if begun.starts_with(OPEN) && !begun.contains(CLOSE) => State::Thinking,
             _ => State::Answer,
         };
-        Self { state, keeps_tags, space: String::new(), held: String::new() }
+        Self { state, keeps_tags, space: String::new(), unsettled: String::new() }
     }
 
     /// Whether all further text is the answer.
@@ -48,7 +48,7 @@ impl ReasoningStream {
     /// The thinking and the answer that `text` settles. With `last`, nothing is held back.
     pub fn push(&mut self, text: &str, last: bool) -> (String, String) {
         let (mut thinking, mut answer) = (String::new(), String::new());
-        let all = std::mem::take(&mut self.held) + text;
+        let all = std::mem::take(&mut self.unsettled) + text;
         let mut rest = all.as_str();
         if let State::Start { opened } = self.state {
             rest = all.trim_start();
@@ -74,7 +74,7 @@ impl ReasoningStream {
         }
         match self.state {
             State::Answer => answer.push_str(rest),
-            _ => self.held = rest.into(),
+            _ => self.unsettled = rest.into(),
         }
         (thinking, answer)
     }

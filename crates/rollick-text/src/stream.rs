@@ -82,8 +82,8 @@ impl TextStream {
     /// start of a stop string.
     pub fn take(&mut self) -> String {
         let end = if self.stopped_by.is_some() { self.text.len() } else { self.final_len() };
-        let held = self.text.split_off(end);
-        mem::replace(&mut self.text, held)
+        let unsettled = self.text.split_off(end);
+        mem::replace(&mut self.text, unsettled)
     }
 
     /// All the text not yet taken, cut at the stop match if there was one.

@@ -4,6 +4,11 @@ use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 
 use rollick_core::BLOCK_SIZE;
+use rollick_core::setting::{
+    DECODE_STEPS, DEVICE, ENABLE_LORA, ENABLE_RETURN_ROUTED_EXPERTS, GPU_MEMORY_UTILIZATION,
+    KV_CACHE_TOKENS, MAX_LORA_RANK, MAX_LORAS, MAX_MODEL_LEN, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS,
+    NO_GRAPHS, PRECISION, SPECULATION, Setting, THREADS,
+};
 use rollick_cpu::{CpuConfig, CpuError, Isa};
 use rollick_cuda::{Cuda, CudaConfig, CudaError, KvSize, Target, ThreadOrder};
 use rollick_engine::Adapters;
@@ -11,9 +16,9 @@ use rollick_model::{Model, ModelConfig, ModelExecutor};
 
 use crate::{Device, EngineConfig, LoadError, Speculation};
 
-pub(crate) const MAX_LORA_RANK: usize = 1024;
+pub(crate) const MOST_LORA_RANK: usize = 1024;
 const DEFAULT_LORA_RANK: usize = 128;
-pub(crate) const MAX_LORAS: usize = 4096;
+pub(crate) const MOST_LORAS: usize = 4096;
 
 /// A device that is ready for a model.
 pub(crate) enum Backend {
@@ -87,68 +92,71 @@ impl Backend {
         let refuse = |problem: String| Err(LoadError::Config(problem));
         match config.gpu_memory_utilization {
             Some(share) if !(share > 0.0 && share <= 1.0) => {
-                return refuse(format!("--gpu-memory-utilization must be in (0, 1], got {share}"));
+                return refuse(format!("{GPU_MEMORY_UTILIZATION} must be in (0, 1], got {share}"));
             }
             Some(_) if config.kv_cache_tokens.is_some() => {
-                return refuse("--gpu-memory-utilization and --kv-cache-tokens both size the KV cache; give one".into());
+                return refuse(format!(
+                    "{GPU_MEMORY_UTILIZATION} and {KV_CACHE_TOKENS} both size the KV cache; give one"
+                ));
             }
             _ => {}
         }
         if config.enable_return_routed_experts && model.routed_layers().next().is_none() {
             return refuse(format!(
-                "--enable-return-routed-experts needs a mixture of experts, and this {} model has none",
+                "{ENABLE_RETURN_ROUTED_EXPERTS} needs a mixture of experts, and this {} model has none",
                 model.family()
             ));
         }
         if self.is_gpu() && config.precision.is_some() {
-            return refuse("--precision is for the CPU, and a GPU has only bf16; leave it out, or use --device cpu".into());
+            return refuse(format!(
+                "{PRECISION} is for the CPU, and a GPU has only bf16; leave it out, or use {DEVICE} cpu"
+            ));
         }
         if self.is_gpu() && config.speculation == Speculation::AlwaysWrong {
-            return refuse("--speculation always-wrong is for the CPU's tests".into());
+            return refuse(format!("{SPECULATION} always-wrong is for the CPU's tests"));
         }
         let mut drafts = self.is_gpu() && min_draft_match(config.speculation).is_some();
         if drafts && model.delta_net_layers().next().is_some() {
             tracing::warn!(
-                "--speculation has no effect on a hybrid, which cannot take back a draft"
+                "{SPECULATION} has no effect on a hybrid, which cannot take back a draft"
             );
             drafts = false;
         }
         if drafts && config.decode_steps.is_some_and(|steps| steps.get() == 1) {
-            return refuse(
-                "on a GPU, --speculation drafts up to one token less than --decode-steps, which must then be at least 2"
-                    .into(),
-            );
+            return refuse(format!(
+                "on a GPU, {SPECULATION} drafts up to one token less than {DECODE_STEPS}, which must then be at least 2"
+            ));
         }
-        let gpu_flags = [
-            ("gpu-memory-utilization", config.gpu_memory_utilization.is_some()),
-            ("decode-steps", config.decode_steps.is_some()),
-            ("no-graphs", config.no_graphs),
+        let for_a_gpu = [
+            (GPU_MEMORY_UTILIZATION, config.gpu_memory_utilization.is_some()),
+            (DECODE_STEPS, config.decode_steps.is_some()),
+            (NO_GRAPHS, config.no_graphs),
         ];
-        for (flag, _) in gpu_flags.iter().filter(|(_, given)| *given && !self.is_gpu()) {
-            tracing::warn!("--{flag} has no effect on the CPU");
+        for (name, _) in for_a_gpu.iter().filter(|(_, given)| *given && !self.is_gpu()) {
+            tracing::warn!("{name} has no effect on the CPU");
         }
         let context = model.max_position_embeddings;
-        let rows = setting("max-num-batched-tokens", config.max_num_batched_tokens, 1..=262_144)?;
-        let kv_tokens = setting("kv-cache-tokens", config.kv_cache_tokens, BLOCK_SIZE..=1 << 30)?;
+        let rows = setting(MAX_NUM_BATCHED_TOKENS, config.max_num_batched_tokens, 1..=262_144)?;
+        let kv_tokens = setting(KV_CACHE_TOKENS, config.kv_cache_tokens, BLOCK_SIZE..=1 << 30)?;
         Ok(Sizes {
-            max_model_len: setting("max-model-len", config.max_model_len, 1..=context)?
+            max_model_len: setting(MAX_MODEL_LEN, config.max_model_len, 1..=context)?
                 .unwrap_or(context),
-            max_num_seqs: setting("max-num-seqs", config.max_num_seqs, 1..=65_536)?.unwrap_or(256),
+            max_num_seqs: setting(MAX_NUM_SEQS, config.max_num_seqs, 1..=65_536)?.unwrap_or(256),
             max_rows: rows.unwrap_or(if self.is_gpu() { 4096 } else { 512 }),
             threads: threads(config)?,
             kv_blocks: kv_tokens.map(|tokens| tokens / BLOCK_SIZE),
-            decode_steps: setting("decode-steps", config.decode_steps, 1..=64)?
+            decode_steps: setting(DECODE_STEPS, config.decode_steps, 1..=64)?
                 .unwrap_or(if drafts { 8 } else { 4 }),
         })
     }
 
     pub(crate) fn adapters(&self, config: &EngineConfig) -> Result<Option<Adapters>, LoadError> {
-        let rank = setting("max-lora-rank", config.max_lora_rank, 1..=MAX_LORA_RANK)?;
-        let count = setting("max-loras", config.max_loras, 1..=MAX_LORAS)?;
+        let rank = setting(MAX_LORA_RANK, config.max_lora_rank, 1..=MOST_LORA_RANK)?;
+        let count = setting(MAX_LORAS, config.max_loras, 1..=MOST_LORAS)?;
         match config.enable_lora {
-            false if rank.or(count).is_some() => {
-                Err(LoadError::Config("--max-lora-rank and --max-loras need --enable-lora".into()))
-            }
+            false if rank.or(count).is_some() => Err(LoadError::Config(format!(
+                "{MAX_LORA_RANK} and {MAX_LORAS} need {ENABLE_LORA}"
+            ))),
             false => Ok(None),
             true => {
                 let pack = if self.is_gpu() {
@@ -224,18 +232,18 @@ fn min_draft_match(speculation: Speculation) -> Option<usize> {
 }
 
 fn threads(config: &EngineConfig) -> Result<Option<usize>, LoadError> {
-    setting("threads", config.threads, 1..=1024)
+    setting(THREADS, config.threads, 1..=1024)
 }
 
 fn setting(
-    flag: &str,
+    name: Setting,
     value: Option<NonZeroUsize>,
     range: RangeInclusive<usize>,
 ) -> Result<Option<usize>, LoadError> {
     match value.map(NonZeroUsize::get) {
         Some(value) if !range.contains(&value) => {
             let (least, most) = range.into_inner();
-            Err(LoadError::Config(format!("--{flag} must be {least} to {most}, got {value}")))
+            Err(LoadError::Config(format!("{name} must be {least} to {most}, got {value}")))
         }
         value => Ok(value),
     }

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use rollick_core::setting::REVISION;
+
 use crate::{EngineConfig, EngineInfo, LoadError};
 
 /// The folder of `model`: a local one, or an `owner/name` on the Hub, which is downloaded into the
@@ -28,7 +30,7 @@ pub(crate) fn locate(model: &str, config: &EngineConfig) -> Result<PathBuf, Load
 pub(crate) fn local<'a>(folder: &'a str, config: &EngineConfig) -> Result<&'a Path, LoadError> {
     match config.revision {
         Some(_) => Err(LoadError::Config(format!(
-            "--revision is for a model that loads from the Hub, and {folder:?} is read as a folder"
+            "{REVISION} is for a model that loads from the Hub, and {folder:?} is read as a folder"
         ))),
         None => Ok(Path::new(folder)),
     }

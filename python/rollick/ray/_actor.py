@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import dataclasses
 import pickle
-import re
 import tempfile
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -206,11 +205,13 @@ class EngineActor:
         for ticket, job in jobs.items():
             try:
                 chat, options = pickle.loads(job.options)
-                [prompt] = encode_each(self._engine._native, [pickle.loads(job.prompt)], chat)
-                handle = self._engine.submit(prompt, job.params, **options)
+                [prompt] = encode_each(
+                    self._engine._native, [pickle.loads(job.prompt)], chat, job.index
+                )
+                handle = self._engine._submit(prompt, job.params, {}, index=job.index, **options)
             except Exception as error:
                 # Whatever one caller's input raises, the requests of the others go on.
-                self._progress.endings[ticket] = _renumbered(error, job.index)
+                self._progress.endings[ticket] = _plain(error)
                 continue
             task = self._loop.create_task(self._follow(ticket, job.index, handle))
             self._open[ticket] = _Open(handle, job.params.n, task)
@@ -229,7 +230,7 @@ class EngineActor:
                 rest = dataclasses.replace(output, index=index, completions=[])
                 ending = Ended(rest, [sample.seed for sample in output.completions])
             except EngineError as error:
-                ending = _renumbered(error, index)
+                ending = error
             del self._open[ticket]
             self._progress.endings[ticket] = ending
 
@@ -293,7 +294,7 @@ def _steps(stats: Stats) -> int:
     return stats.graph_steps + stats.eager_steps
 
 
-def _renumbered(error: Exception, index: int) -> Exception:
-    """The engine gets each prompt alone, and so calls it the first."""
+def _plain(error: Exception) -> Exception:
+    """What a caller's own objects raise may not survive pickling."""
     kind = next((kind for kind in _BAD_INPUT if isinstance(error, kind)), ValueError)
-    return kind(re.sub(r"^prompt 0", f"prompt {index}", str(error)))
+    return kind(str(error))

@@ -58,4 +58,5 @@ def load(engine: Engine, name: str, adapter: StoredAdapter) -> None:
         try:
             engine.load_adapter(name, folder)
         except ValueError as error:
-            raise ValueError(str(error).replace(folder, adapter.path)) from None
+            # The user has never seen this copy's path.
+            raise type(error)(str(error).replace(folder, adapter.path)) from None

@@ -5,7 +5,7 @@ turns to exchange work with the actors. Turns go in the order they came, passing
 cannot go yet.
 
 A change, such as an update, may wait for requests that came before it. Those that come after it are
-held until it is done, so that a steady stream of them cannot keep it waiting.
+deferred until it is done, so that a steady stream of them cannot keep it waiting.
 """
 
 import atexit
@@ -55,9 +55,9 @@ class Turns:
         # Those that wait and the one that has the fleet, oldest first.
         self._turns: list[_Turn] = []
         self._holder: _Turn | None = None
-        # By ticket, oldest first: every request that is not over, and those of them that are held.
+        # By ticket, oldest first: every request that is not over, and those that are deferred.
         self._open: dict[int, Request] = {}
-        self._held: dict[int, Request] = {}
+        self._deferred: dict[int, Request] = {}
         # For the next round.
         self._admitted: list[Request] = []
         self._aborts = deque[Request]()
@@ -72,16 +72,16 @@ class Turns:
 
     def start(self, requests: list[Request]) -> None:
         with self._changed:
-            is_held = not self._closed and any(turn.is_change for turn in self._turns)
-            if not is_held and (refusal := self._refusal()):
+            is_deferred = not self._closed and any(turn.is_change for turn in self._turns)
+            if not is_deferred and (refusal := self._refusal()):
                 raise EngineError(refusal)
             # First, so that Ctrl-C cannot leave requests with no thread. It waits for the lock.
             if self not in _serving:
                 threading.Thread(target=self._serve, name="rollick-pool", daemon=True).start()
             for request in requests:
                 request.ticket = next(self._tickets)
-                self._open[request.ticket] = self._held[request.ticket] = request
-            if not is_held:
+                self._open[request.ticket] = self._deferred[request.ticket] = request
+            if not is_deferred:
                 self._admit()
             self._changed.notify_all()
 
@@ -171,18 +171,18 @@ class Turns:
         return any(counts(request.call) for request in earlier)
 
     def _admit(self) -> None:
-        """Starts or refuses the held requests that no change comes before."""
+        """Starts or refuses the deferred requests that no change comes before."""
         limit = next((turn.ticket for turn in self._turns if turn.is_change), math.inf)
-        free = list(itertools.takewhile(lambda one: one.ticket < limit, self._held.values()))
+        free = list(itertools.takewhile(lambda one: one.ticket < limit, self._deferred.values()))
         if refusal := self._refusal():
             self._end(dict.fromkeys(free, EngineError(refusal)))
         else:
-            self._admitted += [self._held.pop(request.ticket) for request in free]
+            self._admitted += [self._deferred.pop(request.ticket) for request in free]
 
     def _end(self, endings: dict[Request, Ended | BaseException]) -> None:
         for request, ending in endings.items():
             del self._open[request.ticket]
-            self._held.pop(request.ticket, None)
+            self._deferred.pop(request.ticket, None)
             self._aborted.pop(request.ticket, None)
             request.end(ending)
 
@@ -190,7 +190,7 @@ class Turns:
         """Runs rounds until no request is left."""
 
         def has_work(_: int) -> bool:
-            may_sample = len(self._open) > len(self._held) and not self._is_halted()
+            may_sample = len(self._open) > len(self._deferred) and not self._is_halted()
             return may_sample or bool(self._aborts or self._aborted) or not self._open
 
         with self._changed:
@@ -225,7 +225,7 @@ class Turns:
         while self._aborts:
             if (request := self._aborts.popleft()).ticket in self._open:
                 request.aborted, self._aborted[request.ticket] = True, request
-                self._held.pop(request.ticket, None)
+                self._deferred.pop(request.ticket, None)
 
     def _is_halted(self) -> bool:
         state = self._fleet.state

@@ -9,6 +9,7 @@ import torch
 from .. import _live_adapter
 from .._engine import Engine
 from .._live_model import GatheredBase, gather_base
+from .._native import AdaptersFullError
 
 ADAPTER = "policy"
 # The most that an engine takes. It only bounds what is loaded, and reserves nothing.
@@ -81,10 +82,10 @@ class Policy:
     def _load_adapter(self, model: Any) -> bool:
         try:
             self.engine.load_adapter(ADAPTER, model)
-        except ValueError as error:
+        except AdaptersFullError:
             # Other ranks may have room, and would not join in a merge.
-            if "adapters are loaded" in str(error):
-                raise
+            raise
+        except ValueError as error:
             self._say_why(str(error))
             return False
         return True

@@ -14,7 +14,7 @@ impl Scheduler {
     /// As [`Scheduler::suspend_all`], for when the cache's memory is freed. No hold may be out.
     pub fn empty_cache(&mut self) {
         self.suspend_all();
-        assert_eq!(self.pool.held(), 0, "a hold outlives the cache");
+        assert_eq!(self.pool.in_use(), 0, "a hold outlives the cache");
         self.pool = BlockPool::new(self.config.capacity.kv_blocks, self.config.max_idle_blocks);
         self.routes = Routes::new(self.config.capacity.routes_per_row);
     }

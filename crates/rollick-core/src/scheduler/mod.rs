@@ -19,8 +19,8 @@ use crate::pool::BlockPool;
 use crate::routes::Routes;
 use crate::sequence::Sequence;
 use crate::{
-    BlockCopy, BlockId, Capacity, Chunk, Finish, FinishReason, MAX_DRAFTS, Pick, SampleError,
-    Selected, Slot, StepOutput, StepPlan, ValidRequest,
+    BLOCK_SIZE, BlockCopy, BlockId, Capacity, Chunk, Finish, FinishReason, MAX_DRAFTS, Pick,
+    SampleError, Selected, Slot, StepOutput, StepPlan, ValidRequest,
 };
 
 /// Names a request. Its order is the order of service.
@@ -86,7 +86,7 @@ pub trait Sink {
 pub struct Stats {
     pub running: usize,
     pub waiting: usize,
-    /// Blocks that samples and transfers hold, not those that are only cached.
+    /// Blocks that samples and transfers use, not those that are only cached.
     pub kv_blocks_held: usize,
     /// Blocks that have been written since the start or the last sleep.
     pub kv_blocks_touched: usize,
@@ -112,6 +112,13 @@ pub struct Stats {
     pub drafted_tokens: u64,
     /// Those that were kept, by their place in the draft.
     pub accepted_tokens: [u64; MAX_DRAFTS],
+}
+
+impl Stats {
+    /// The room that samples and transfers take in the KV cache.
+    pub fn kv_tokens_in_use(&self) -> usize {
+        self.kv_blocks_held * BLOCK_SIZE
+    }
 }
 
 /// What the scheduler remembers of a plan until its output comes.
@@ -200,7 +207,7 @@ impl Scheduler {
         Stats {
             running: self.running.len(),
             waiting: self.waiting.len(),
-            kv_blocks_held: self.pool.held(),
+            kv_blocks_held: self.pool.in_use(),
             kv_blocks_touched: self.pool.touched(),
             state_snapshots: self.pool.snapshots(),
             ..self.counters

@@ -5,7 +5,7 @@ mod pack;
 use std::array::from_fn;
 use std::sync::OnceLock;
 
-use rollick_model::{DType, Linear, Output, Role, Tensor};
+use rollick_model::{DType, Linear, Neuron, Role, Tensor};
 
 use self::pack::{Rounder, pack_panel, place};
 use crate::Precision;
@@ -168,7 +168,7 @@ impl Matrix {
             return Ok(());
         }
         let mut outputs = linear.outputs(LANES);
-        outputs.resize(self.panels * LANES, Output::default());
+        outputs.resize(self.panels * LANES, Neuron::default());
         for (bias, output) in self.bias.as_flattened_mut().iter_mut().zip(&outputs) {
             *bias = output.bias.unwrap_or(*bias);
         }

@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use half::f16;
-use rollick_model::{DType, Output, Tensor};
+use rollick_model::{DType, Neuron, Tensor};
 
 use crate::integer;
 use crate::simd::{LANES, Lanes, Simd, vectorized};
@@ -25,12 +25,12 @@ impl Rounder {
     pub(super) fn round<S: Simd>(
         &mut self,
         s: S,
-        outputs: &[Output; LANES],
+        outputs: &[Neuron; LANES],
         scales: &mut Lanes,
-    ) -> [Output<'_>; LANES] {
+    ) -> [Neuron<'_>; LANES] {
         let Self { floats, rows } = self;
         let (mut rows, mut rounded) =
-            (rows.chunks_mut(integer::row_words(floats.len())), [Output::default(); LANES]);
+            (rows.chunks_mut(integer::row_words(floats.len())), [Neuron::default(); LANES]);
         for (lane, row) in rows.by_ref().enumerate() {
             let Some(Tensor { dtype, bytes, .. }) = outputs[lane].weights else { continue };
             vectorized!(s, {
@@ -64,7 +64,7 @@ pub(super) fn place(dtype: DType, lane: usize) -> usize {
 pub(super) fn pack_panel<S: Simd>(
     s: S,
     dtype: DType,
-    outputs: &[Output; LANES],
+    outputs: &[Neuron; LANES],
     panel: &mut [u32],
 ) {
     let plain = |row: &Tensor| row.dtype == dtype && row.bytes.len().is_multiple_of(4);

@@ -34,7 +34,7 @@ const LEAD_BYTES: usize = 1024;
 
 /// What a product does with its results.
 #[derive(Clone, Copy)]
-pub(crate) enum Output {
+pub(crate) enum Epilogue {
     Store,
     /// Stores them divided by this.
     Divide(f32),
@@ -59,7 +59,7 @@ pub(crate) fn multiply<S: Simd>(
     (input, sources): (&Grid, Option<&[usize]>),
     room: &mut Room,
     terms: Option<&Terms>,
-    (output, out): (Output, &mut Grid),
+    (epilogue, out): (Epilogue, &mut Grid),
 ) {
     let Some(Prepared { input, input_stride, strassen }) =
         room.prepare(s, pool, groups, (input, sources))
@@ -91,7 +91,7 @@ pub(crate) fn multiply<S: Simd>(
             blocks,
             strassen,
             first_item: items,
-            output,
+            epilogue,
             out,
         };
         items += product.blocks * product.runs();
@@ -125,7 +125,7 @@ struct Product<'a, S> {
     strassen: Option<(Shape, &'a Sums)>,
     /// An item is one block of rows times one run of panels.
     first_item: usize,
-    output: Output,
+    epilogue: Epilogue,
     out: Split<'a, Lanes>,
 }
 
@@ -291,7 +291,7 @@ impl<S: Simd> Product<'_, S> {
 
     #[inline(always)]
     fn column(&self, panel: usize) -> usize {
-        if let Output::Gate(_) = self.output { panel / 2 } else { panel }
+        if let Epilogue::Gate(_) = self.epilogue { panel / 2 } else { panel }
     }
 
     /// Writes one panel of `R` rows.
@@ -312,13 +312,15 @@ impl<S: Simd> Product<'_, S> {
                 }
             };
         }
-        match self.output {
-            Output::Store => each!(|out, sum| sum),
-            Output::Divide(divisor) => each!(|out, sum| s.div(sum, s.splat(divisor))),
-            Output::Add(scale) => each!(|out, sum| s.add(s.load(out), s.mul(sum, s.splat(scale)))),
-            Output::Gate(_) if panel % 2 == 1 => each!(|out, sum| s.mul(s.load(out), sum)),
-            Output::Gate(Activation::Silu) => each!(|out, sum| silu(s, sum)),
-            Output::Gate(Activation::GeluTanh) => each!(|out, sum| gelu_tanh(s, sum)),
+        match self.epilogue {
+            Epilogue::Store => each!(|out, sum| sum),
+            Epilogue::Divide(divisor) => each!(|out, sum| s.div(sum, s.splat(divisor))),
+            Epilogue::Add(scale) => {
+                each!(|out, sum| s.add(s.load(out), s.mul(sum, s.splat(scale))))
+            }
+            Epilogue::Gate(_) if panel % 2 == 1 => each!(|out, sum| s.mul(s.load(out), sum)),
+            Epilogue::Gate(Activation::Silu) => each!(|out, sum| silu(s, sum)),
+            Epilogue::Gate(Activation::GeluTanh) => each!(|out, sum| gelu_tanh(s, sum)),
         }
     }
 }

@@ -5,7 +5,7 @@ use rollick_model::{Activation, DType, Model};
 use serde_json::json;
 
 use super::input::strassen_shape;
-use super::{Group, Output, Room, multiply};
+use super::{Epilogue, Group, Room, multiply};
 use crate::Precision;
 use crate::matrix::Matrix;
 use crate::memory::Arena;
@@ -40,7 +40,7 @@ fn assert_rows_are_as_alone<S: Simd>(
     s: S,
     pool: &mut Pool,
     matrix: &Matrix,
-    (rows, output): (usize, Output),
+    (rows, epilogue): (usize, Epilogue),
     rng: &mut fastrand::Rng,
 ) {
     let (mut arena, mut room) = (Arena::default(), Room::default());
@@ -61,9 +61,9 @@ fn assert_rows_are_as_alone<S: Simd>(
     }
     let all = [Group { matrix, rows: 0..rows }];
     assert_eq!(strassen_shape(s, &all, None).is_some(), S::STRASSEN && !s.has_vnni());
-    multiply(s, pool, &all, (&input, None), &mut room, None, (output, &mut together));
+    multiply(s, pool, &all, (&input, None), &mut room, None, (epilogue, &mut together));
     let each = Vec::from_iter((0..rows).map(|row| Group { matrix, rows: row..row + 1 }));
-    multiply(s, pool, &each, (&input, None), &mut room, None, (output, &mut alone));
+    multiply(s, pool, &each, (&input, None), &mut room, None, (epilogue, &mut alone));
     for row in 0..rows {
         let [together, alone] = [&together, &alone].map(|grid| {
             let values = grid.row(row).as_flattened().iter();
@@ -81,10 +81,10 @@ fn many_rows_of_integers_give_the_bits_of_each_alone() {
     let heads = decoders.each_ref().map(|decoder| decoder.head());
     // Tiles of each height, odd rows out, and several blocks.
     let cases = [
-        (32, Output::Store),
-        (37, Output::Gate(Activation::Silu)),
-        (50, Output::Add(0.5)),
-        (155, Output::Divide(3.0)),
+        (32, Epilogue::Store),
+        (37, Epilogue::Gate(Activation::Silu)),
+        (50, Epilogue::Add(0.5)),
+        (155, Epilogue::Divide(3.0)),
     ];
     for isa in Isa::all() {
         let mut matrix = Matrix::zeros(heads[0], Precision::Fast, &mut Arena::default()).unwrap();

@@ -9,7 +9,7 @@ use rollick_model::{Experts, ExpertsSpec, LinearId, Mlp};
 
 use super::{Input, ROWS_PER_TASK, Step, Workspace, each_row};
 use crate::memory::Split;
-use crate::product::Output;
+use crate::product::Epilogue;
 use crate::simd::math::{exp, sigmoid};
 use crate::simd::{LANES, Lanes, Simd};
 
@@ -92,7 +92,7 @@ impl<S: Simd> Step<'_, S> {
         let Workspace { s, pool, rows, normed, gates, routing, routes_per_row, .. } =
             &mut *self.space;
         let (s, spec, rows) = (*s, &layer.spec, rows.len());
-        let (input, output) = (Input::All(normed), (Output::Store, &mut *gates));
+        let (input, output) = (Input::All(normed), (Epilogue::Store, &mut *gates));
         self.linears.multiply((s, pool), &[(layer.router, 0..rows)], input, output);
         routing.choices.resize(rows * spec.active(), Choice::default());
         let (logits, choices) =
@@ -122,10 +122,10 @@ impl<S: Simd> Step<'_, S> {
             used.map(|(mlp, rows)| (matrix(mlp), rows.clone())).collect()
         };
         let input = Input::Gathered(normed, &routing.sources);
-        let output = (Output::Gate(layer.spec.expert.activation), &mut *expert_inner);
+        let output = (Epilogue::Gate(layer.spec.expert.activation), &mut *expert_inner);
         self.linears.multiply((*s, pool), &groups(|mlp| mlp.gate_up), input, output);
         let (input, output) =
-            (Input::For(expert_inner, &routing.sources), (Output::Store, expert_out));
+            (Input::For(expert_inner, &routing.sources), (Epilogue::Store, expert_out));
         self.linears.multiply((*s, pool), &groups(|mlp| mlp.down), input, output);
     }
 

@@ -10,7 +10,7 @@ use super::workspace::Row;
 use crate::lora::{Adapter, Terms};
 use crate::memory::Grid;
 use crate::pool::Pool;
-use crate::product::{Group, Output, Room, multiply};
+use crate::product::{Epilogue, Group, Room, multiply};
 use crate::simd::Simd;
 
 pub(super) struct Linears<'a> {
@@ -56,7 +56,7 @@ impl<'a> Linears<'a> {
         (s, pool): (S, &mut Pool),
         groups: &[(LinearId, Range<usize>)],
         input: Input,
-        output: (Output, &mut Grid),
+        output: (Epilogue, &mut Grid),
     ) {
         let (input, owners) = match input {
             Input::All(grid) => ((grid, None), None),

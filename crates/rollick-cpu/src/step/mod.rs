@@ -14,7 +14,7 @@ use self::linears::{Input, Linears};
 pub(crate) use self::workspace::{LOGIT_ROWS, Workspace};
 use crate::matrix::Matrix;
 use crate::pool::{Pool, share};
-use crate::product::Output;
+use crate::product::Epilogue;
 use crate::rowwise::rms_norm;
 use crate::simd::{Simd, vectorized};
 
@@ -101,8 +101,8 @@ impl<S: Simd> Step<'_, S> {
     fn leave(&mut self, matrix: LinearId, norms: Norms) {
         let (rows, w) = (self.rows(), &mut *self.space);
         let output = match norms.output {
-            None => (Output::Add(w.config.scales.residual), &mut w.hidden),
-            Some(_) => (Output::Store, &mut w.normed),
+            None => (Epilogue::Add(w.config.scales.residual), &mut w.hidden),
+            Some(_) => (Epilogue::Store, &mut w.normed),
         };
         self.linears.multiply(
             (w.s, &mut w.pool),
@@ -154,7 +154,7 @@ impl<S: Simd> Ops for Step<'_, S> {
     fn attention(&mut self, layer: &Attention, norms: Norms) {
         self.enter(norms);
         let (rows, w) = (self.rows(), &mut *self.space);
-        let (input, output) = (Input::All(&w.normed), (Output::Store, &mut w.qkv));
+        let (input, output) = (Input::All(&w.normed), (Epilogue::Store, &mut w.qkv));
         self.linears.multiply((w.s, &mut w.pool), &[(layer.qkv, 0..rows)], input, output);
         self.rotate_and_store(layer);
         // Recording needs the last router of every row.
@@ -169,7 +169,7 @@ impl<S: Simd> Ops for Step<'_, S> {
         self.enter(norms);
         let (rows, w) = (self.rows(), &mut *self.space);
         for (matrix, out) in [(layer.qkv, &mut w.qkv), (layer.gates, &mut w.gates)] {
-            let (input, output) = (Input::All(&w.normed), (Output::Store, out));
+            let (input, output) = (Input::All(&w.normed), (Epilogue::Store, out));
             self.linears.multiply((w.s, &mut w.pool), &[(matrix, 0..rows)], input, output);
         }
         self.convolve(layer);
@@ -182,7 +182,7 @@ impl<S: Simd> Ops for Step<'_, S> {
         self.enter(norms);
         let (rows, w) = (self.rows(), &mut *self.space);
         let (input, output) =
-            (Input::All(&w.normed), (Output::Gate(layer.activation), &mut w.inner));
+            (Input::All(&w.normed), (Epilogue::Gate(layer.activation), &mut w.inner));
         self.linears.multiply((w.s, &mut w.pool), &[(layer.gate_up, 0..rows)], input, output);
         self.leave(layer.down, norms);
     }

@@ -8,7 +8,7 @@ use rollick_model::{LinearId, VectorId};
 use super::workspace::LOGIT_ROWS;
 use super::{Input, Step};
 use crate::pool::share;
-use crate::product::Output;
+use crate::product::Epilogue;
 use crate::simd::Simd;
 
 impl<S: Simd> Step<'_, S> {
@@ -30,7 +30,7 @@ impl<S: Simd> Step<'_, S> {
             self.norm(Some(norm), batch.len(), |row| sources[row]);
             let w = &mut *self.space;
             let input = Input::For(&w.normed, &sources);
-            let output = (Output::Divide(w.config.scales.logits), &mut w.logits);
+            let output = (Epilogue::Divide(w.config.scales.logits), &mut w.logits);
             self.linears.multiply((w.s, &mut w.pool), &[(head, 0..batch.len())], input, output);
             let logits = w.logits.split();
             // A sample's rows go in turn, since each pick is part of the history of the next.

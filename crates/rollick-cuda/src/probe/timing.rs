@@ -52,7 +52,7 @@ pub struct KernelTime {
 }
 
 /// While this is `Some`, calls go here and do not run.
-type Held = Rc<RefCell<Option<Vec<Call>>>>;
+type Recorded = Rc<RefCell<Option<Vec<Call>>>>;
 
 impl Cuda {
     /// For each step, its kernels in the order of their first launch.
@@ -75,10 +75,14 @@ impl Cuda {
             max_lora_rank: None,
             min_draft_match: None,
         };
-        let held = Held::default();
-        let shared = held.clone();
+        let recorded = Recorded::default();
+        let shared = recorded.clone();
         let mut gpu = Watched::new(self.gpu, move |calls: &[Call]| {
-            Ok(shared.borrow_mut().as_mut().map(|held| held.extend_from_slice(calls)).is_none())
+            Ok(shared
+                .borrow_mut()
+                .as_mut()
+                .map(|recorded| recorded.extend_from_slice(calls))
+                .is_none())
         });
         let word = gpu.alloc(4)?;
         let mut executor = CudaExecutor::new(Box::new(gpu), model, weights, &config)?;
@@ -89,10 +93,10 @@ impl Cuda {
         };
         let time_step = |step: &TimedStep| {
             let plan = run_up_to(*step, &mut executor, &limits)?;
-            held.replace(Some(Vec::new()));
+            recorded.replace(Some(Vec::new()));
             executor.submit(&plan)?;
             executor.collect()?;
-            let calls = held.take().expect("it was just set");
+            let calls = recorded.take().expect("it was just set");
             Ok(time_calls(&mut *executor.gpu, &calls, word)?)
         };
         steps.iter().map(time_step).collect()

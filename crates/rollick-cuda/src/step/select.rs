@@ -2,7 +2,7 @@
 
 use super::Step;
 use crate::gpu::Launch;
-use crate::layout::{Output, REDUCE_BYTES, SelectParams, padded};
+use crate::layout::{LogitRow, REDUCE_BYTES, SelectParams, padded};
 
 const MAX_THREADS: usize = 512;
 /// The draw gives each thread of a block at most as many vectors as there are threads.
@@ -31,7 +31,7 @@ impl Step<'_> {
             };
         for index in 0..launches {
             let params = SelectParams {
-                outputs: buffers.plan.outputs + (first * size_of::<Output>()) as u64,
+                outputs: buffers.plan.outputs + (first * size_of::<LogitRow>()) as u64,
                 rows: buffers.plan.rows,
                 slots: buffers.slots.states,
                 marks: buffers.slots.marks,

@@ -2,7 +2,7 @@
 
 use half::bf16;
 use rollick_model::testing::TinyModel;
-use rollick_model::{DType, Model, Output};
+use rollick_model::{DType, Model, Neuron};
 use serde_json::json;
 
 use super::*;
@@ -108,7 +108,7 @@ fn assert_exact_and_equal(inputs: usize, slice_stages: usize, tilings: &[(Tile, 
 
     let got = results[0].as_chunks().0;
     for (row, x) in input.chunks(padded(inputs)).enumerate() {
-        for (output, Output { weights, bias }) in linear.outputs(8).into_iter().enumerate() {
+        for (output, Neuron { weights, bias }) in linear.outputs(8).into_iter().enumerate() {
             let (weights, bias) = (weights.unwrap(), bias.unwrap());
             let exact: f64 = (0..inputs).map(|k| x[k].to_f64() * f64::from(weights.get(k))).sum();
             let got = f32::from_le_bytes(got[row * got.len() / rows + output]);

@@ -215,8 +215,7 @@ mod tests {
         let limits = Limits { vocab_size: 2, max_model_len: 9, eos_token_ids: vec![] };
         let request = Request::new(vec![0], Default::default()).validate(&limits, 0).unwrap();
         let sample = SampleId { request: RequestId { priority: 0, arrival: 0 }, index: 0 };
-        let mut results =
-            Results::new(Holds::new(std::sync::mpsc::channel().0, 0), "".into(), None);
+        let mut results = Results::new(Holds::new(Arc::new(|_, _| ()), 0), "".into(), None);
         let (reply, output) = flume::bounded(1);
         let gather =
             Gather::new(request.into(), None, Delivery::Whole, Budget::unlimited().open(0));

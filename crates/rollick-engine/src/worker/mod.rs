@@ -1,66 +1,29 @@
 //! The engine's thread.
 
 mod census;
+mod control;
 mod operations;
 mod stopwatch;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use rollick_core::{ExecutorError, RequestId, Scheduler, Stats, ValidRequest};
+use rollick_core::{ExecutorError, RequestId, Scheduler, ValidRequest};
 use rollick_model::{Digests, ModelExecutor, Schema};
 
 use self::census::Census;
 use self::operations::Operations;
-pub(crate) use self::operations::{Done, Operation};
 use self::stopwatch::Stopwatch;
-use crate::holds::{Holds, Outcome};
+use crate::board::SharedBoard;
+use crate::command::Command;
+use crate::holds::Holds;
 use crate::results::{Open, Results};
-use crate::state::{Event, State};
-use crate::{EngineError, Observer, PauseRules, SampleTotals, Setup, Status, TimeSpent};
-
-pub(crate) enum Command {
-    Submit {
-        id: RequestId,
-        request: Arc<ValidRequest>,
-        open: Box<Open>,
-    },
-    Abort(RequestId),
-    /// A transfer is done with its blocks.
-    Release(u64, Outcome),
-    Operate(Operation, Done),
-    /// An update has been withdrawn.
-    Withdraw,
-    ResetPrefixCache,
-    Follow(PauseRules),
-    Observe(Arc<dyn Observer>),
-    Shutdown,
-}
-
-/// What callers can see of the thread without asking it.
-#[derive(Default)]
-pub(crate) struct Board {
-    pub stats: Stats,
-    pub samples: SampleTotals,
-    pub time: TimeSpent,
-    pub status: Status,
-    pub digests: Arc<Digests>,
-    /// Why a new request would be refused.
-    pub refusal: Option<EngineError>,
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct SharedBoard(Arc<Mutex<Board>>);
-
-impl SharedBoard {
-    pub fn lock(&self) -> MutexGuard<'_, Board> {
-        self.0.lock().expect("no holder panics")
-    }
-}
+use crate::state::{Change, State};
+use crate::{EngineError, Setup};
 
 pub(crate) struct Worker {
     /// Before the executor, so that transfers lose their blocks before the memory goes.
@@ -76,8 +39,8 @@ pub(crate) struct Worker {
     operations: Operations,
     /// Requests that came during a pause, or after an operation that has yet to run. Each has the
     /// number of the last operation before it.
-    held: BTreeMap<RequestId, (u64, Arc<ValidRequest>)>,
-    held_samples: usize,
+    deferred: BTreeMap<RequestId, (u64, Arc<ValidRequest>)>,
+    deferred_samples: usize,
     census: Census,
     stopwatch: Stopwatch,
     board: SharedBoard,
@@ -85,7 +48,8 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub fn new(setup: Setup, commands: Sender<Command>, board: SharedBoard) -> Self {
-        let holds = Holds::new(commands, setup.executor.capacity().routes_per_row);
+        let release = move |hold, outcome| _ = commands.send(Command::Release(hold, outcome));
+        let holds = Holds::new(Arc::new(release), setup.executor.capacity().routes_per_row);
         let routing = setup.routing();
         let mut worker = Self {
             scheduler: Scheduler::new(setup.scheduler_config()),
@@ -96,8 +60,8 @@ impl Worker {
             fingerprint: Ok(String::new()),
             state: State::default(),
             operations: Operations::default(),
-            held: BTreeMap::new(),
-            held_samples: 0,
+            deferred: BTreeMap::new(),
+            deferred_samples: 0,
             census: Census::default(),
             stopwatch: Stopwatch::default(),
             board,
@@ -171,7 +135,7 @@ impl Worker {
             Command::Withdraw => self.operations.forget_withdrawn(),
             Command::ResetPrefixCache => self.scheduler.reset_prefix_cache(),
             Command::Follow(rules) => {
-                self.apply(Event::Rules(rules));
+                self.apply(Change::Rules(rules));
                 self.announce();
             }
             Command::Observe(observer) => self.results.observer = Some(observer),
@@ -185,9 +149,9 @@ impl Worker {
         }
         self.results.open(id, open);
         self.census.open(id, request.n);
-        if self.holds_requests() {
-            self.held_samples += request.n as usize;
-            self.held.insert(id, (self.operations.accepted, request));
+        if self.defers_requests() {
+            self.deferred_samples += request.n as usize;
+            self.deferred.insert(id, (self.operations.accepted, request));
         } else {
             self.start(id, &request);
         }
@@ -204,19 +168,20 @@ impl Worker {
         }
     }
 
-    /// Starts the held requests that came before that operation. False if there are none.
-    fn start_held(&mut self, operation: u64) -> bool {
-        let due: Vec<_> = self.held.extract_if(.., |_, (after, _)| *after < operation).collect();
+    /// Starts the deferred requests that came before that operation. False if there are none.
+    fn start_deferred(&mut self, operation: u64) -> bool {
+        let due: Vec<_> =
+            self.deferred.extract_if(.., |_, (after, _)| *after < operation).collect();
         for (id, (_, request)) in &due {
-            self.held_samples -= request.n as usize;
+            self.deferred_samples -= request.n as usize;
             self.start(*id, request);
         }
         !due.is_empty()
     }
 
     fn abort(&mut self, id: RequestId) {
-        if let Some((_, request)) = self.held.remove(&id) {
-            self.held_samples -= request.n as usize;
+        if let Some((_, request)) = self.deferred.remove(&id) {
+            self.deferred_samples -= request.n as usize;
             self.scheduler.add(id, &request);
         }
         self.results.holds.revoke_import(id, &mut self.scheduler);
@@ -225,7 +190,7 @@ impl Worker {
 
     fn deliver(&mut self) {
         let mut stats = self.scheduler.stats();
-        stats.waiting += self.held_samples;
+        stats.waiting += self.deferred_samples;
         // Before the replies, so that a caller with an answer sees counters that include it.
         let mut board = self.board.lock();
         (board.stats, board.time) = (stats, self.stopwatch.spent);

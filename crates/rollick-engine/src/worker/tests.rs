@@ -12,8 +12,10 @@ use rollick_model::testing::TinyModel;
 use rollick_model::{DType, Decoder, Linear, Model, ModelExecutor, Vector, Weights};
 use serde_json::json;
 
-use super::{Command, Operation, SharedBoard, Worker};
+use super::Worker;
+use crate::board::SharedBoard;
 use crate::budget::Budget;
+use crate::command::{Command, Operation};
 use crate::results::{Delivery, Gather, Open};
 use crate::{EngineError, Event, Handoff, PauseMode, PauseRules, Setup, SleepLevel, WakeTags};
 

@@ -123,7 +123,8 @@ impl<'a> Chosen<'a> {
     /// Whether they and the loaded files are one commit in the Hub's cache.
     fn came_with(&self, others: &[PathBuf]) -> bool {
         let is_cached = |path: &PathBuf| {
-            fs::read_link(path).is_ok_and(|to| to.parent().is_some_and(|dir| dir.ends_with("blobs")))
+            fs::read_link(path)
+                .is_ok_and(|to| to.parent().is_some_and(|dir| dir.ends_with("blobs")))
         };
         self.paths.iter().chain(others).all(is_cached)
     }

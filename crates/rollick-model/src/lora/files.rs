@@ -5,6 +5,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use rollick_core::setting::MAX_LORA_RANK;
+
 use crate::checkpoint::{Chosen, Watch};
 use crate::{ModelError, NamedTensor, Schema, checkpoint, json};
 
@@ -44,7 +46,11 @@ impl LoraFiles {
             watch.add(dir.join(CONFIG));
             watch.add(dir.join(WEIGHTS));
             let config = json::read(&checked(CONFIG, MAX_CONFIG_BYTES, "")?)?;
-            let path = checked(WEIGHTS, most_bytes(schema, max_rank), " at this --max-lora-rank")?;
+            let path = checked(
+                WEIGHTS,
+                most_bytes(schema, max_rank),
+                &format!(" at this {MAX_LORA_RANK}"),
+            )?;
             let shard = checkpoint::copy(&path).map_err(|error| ModelError::new(&path, error))?;
             let mut tensors = Vec::new();
             checkpoint::add_shard(&shard, |_| true, &mut tensors)

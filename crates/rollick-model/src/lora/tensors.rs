@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use rollick_core::setting::MAX_LORA_RANK;
+
 use super::config::LoraConfig;
 use super::{Factors, LoraError};
 use crate::digest::digest;
@@ -46,7 +48,7 @@ pub(super) fn factors(
             )?;
         }
         if rank > max_rank {
-            refuse(&a.name, format!("has rank {rank}, and --max-lora-rank is {max_rank}"))?;
+            refuse(&a.name, format!("has rank {rank}, and {MAX_LORA_RANK} is {max_rank}"))?;
         }
         for (name, factors) in split(&target, (values(&a, 1.0)?, values(&b, scale)?), rank) {
             if all.insert(name.clone(), factors).is_some() {

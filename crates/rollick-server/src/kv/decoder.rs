@@ -10,9 +10,9 @@ use tokio::time::{sleep, timeout};
 
 use super::config::FailurePolicy;
 use super::protocol::{
-    ALL_PROMPTS, Claim, Content, Description, Frame, Order, Secret, Status, TransferError,
+    ALL_PROMPTS, Claim, Description, Frame, Order, PromptId, Secret, Status, TransferError,
 };
-use super::{PromptId, Transport};
+use super::transport::Transport;
 
 const RENEWALS_PER_TERM: u32 = 6;
 const MIN_RENEWAL_GAP: Duration = Duration::from_millis(10);
@@ -120,19 +120,14 @@ impl Source {
         prompt: PromptId,
         import: &mut KvImport,
     ) -> Result<usize, TransferError> {
-        let (patience, missing) = (self.transport.config.timeout, import.missing());
+        let (patience, start) = (self.transport.config.timeout, import.start());
         let description = Description::new(&self.transport.numerics, import.held(), prompt);
-        Order::Read { description, first_block: missing.start as u32 }.send(&mut stream).await?;
+        Order::Read { description, start: start as u32 }.send(&mut stream).await?;
         timeout(patience, Status::expect_ok(&mut stream)).await??;
         let (mut buffer, mut bytes) = (Vec::new(), 0);
-        for frame in Frame::all(import.held().layout, missing, import.missing_routes()) {
+        for (frame, part) in Frame::all(import.held(), start) {
             let data = timeout(patience, frame.receive(&mut buffer, &mut stream)).await??;
-            match frame.content {
-                Content::Blocks { layer, blocks } => import.write(layer, blocks, data)?,
-                Content::Routes(_) => {
-                    import.add_routes(data.as_chunks().0.iter().map(|&id| u16::from_le_bytes(id)));
-                }
-            }
+            import.write(&part, data)?;
             bytes += data.len();
         }
         Ok(bytes)

@@ -3,16 +3,15 @@
 use std::sync::Arc;
 
 use axum::serve::Listener;
-use rollick_core::BlockId;
 use rollick_engine::{HeldKv, KvError};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, timeout};
 
 use super::leases::Lease;
 use super::protocol::{
-    ALL_PROMPTS, Claim, Description, Frame, Order, Secret, Status, TransferError,
+    ALL_PROMPTS, Claim, Description, Frame, Order, PromptId, Secret, Status, TransferError,
 };
-use super::{PromptId, Transport, random_id};
+use super::transport::{Transport, random_id};
 
 /// Renewals keep a lease for at most this many terms. Without a bound, two full servers that each
 /// wait to read from the other would wait for ever.
@@ -35,8 +34,8 @@ impl Offer {
     }
 
     /// The term starts at once, since a batch's first prompts may hold the room that its last need.
-    pub fn lease(&self, index: usize, prompt: PromptId, kv: Arc<HeldKv>) -> Vec<BlockId> {
-        let (transport, blocks) = (self.transport.clone(), kv.blocks().to_vec());
+    pub fn lease(&self, index: usize, prompt: PromptId, kv: Arc<HeldKv>) -> Vec<u32> {
+        let (transport, ids) = (self.transport.clone(), kv.ids().to_vec());
         let claim = Claim { secret: self.secret, prompt: index as u32 };
         let expiry = Instant::now() + transport.config.lease;
         transport.leases.insert(claim, Lease { kv, prompt, expiry });
@@ -45,7 +44,7 @@ impl Offer {
                 transport.stats.lease_expired();
             }
         });
-        blocks
+        ids
     }
 
     /// The ticket is on its way, so the leases start a new term and outlive this.
@@ -90,8 +89,8 @@ async fn serve(mut stream: TcpStream, transport: &Transport) -> Result<(), Trans
         return Ok(Status::NO_LEASE.send(stream).await?);
     };
     Status::OK.send(stream).await?;
-    let held = timeout(MAX_TERMS * config.lease, await_read(stream, transport)).await;
-    let outcome = match held.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+    let order = timeout(MAX_TERMS * config.lease, await_read(stream, transport)).await;
+    let outcome = match order.unwrap_or_else(|elapsed| Err(elapsed.into())) {
         Ok(read) => send(stream, transport, &lease, read).await,
         Err(error) => Err(error),
     };
@@ -108,8 +107,8 @@ async fn await_read(
     loop {
         match timeout(transport.config.lease, Order::receive(stream)).await?? {
             Order::Renew => {}
-            Order::Read { description, first_block } => {
-                return Ok((description, first_block as usize));
+            Order::Read { description, start } => {
+                return Ok((description, start as usize));
             }
         }
     }
@@ -119,18 +118,17 @@ async fn send(
     stream: &mut TcpStream,
     transport: &Transport,
     Lease { kv, prompt, .. }: &Lease,
-    (wanted, first_block): (Description, usize),
+    (wanted, start): (Description, usize),
 ) -> Result<(), TransferError> {
     let status = match kv.is_revoked() {
         true => Status::NO_LEASE,
         false => Description::new(&transport.numerics, kv, *prompt).compare(&wanted),
     };
     status.send(stream).await?;
-    let (mut buffer, routes) = (Vec::new(), kv.routes(first_block));
-    for frame in Frame::all(kv.layout, first_block..kv.blocks().len(), routes.len())
-        .take_while(|_| status == Status::OK)
-    {
-        timeout(transport.config.lease, frame.send((kv, routes), &mut buffer, stream)).await??;
+    let mut buffer = Vec::new();
+    for (frame, part) in Frame::all(kv, start).take_while(|_| status == Status::OK) {
+        let sent = frame.send(|data| kv.read(&part, data), &mut buffer, stream);
+        timeout(transport.config.lease, sent).await??;
     }
     Ok(())
 }

@@ -3,11 +3,10 @@
 //! Every message has a size that the reader knows beforehand, so a peer cannot make it allocate.
 
 use std::io;
-use std::ops::Range;
 use std::time::Duration;
 
-use rollick_core::{KvLayout, Request};
-use rollick_engine::{HeldKv, KvError};
+use rollick_core::Request;
+use rollick_engine::{HeldKv, KvError, KvPart};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use twox_hash::XxHash3_128;
 
@@ -88,14 +87,9 @@ const FACETS: [&str; 5] = [
 
 impl Description {
     pub fn new(numerics: &str, kv: &HeldKv, prompt: PromptId) -> Self {
-        let KvLayout { format, layers, heads, head_dim, tile_bytes } = kv.layout;
-        let mut layout = format!("{format} {layers} {heads} {head_dim} {tile_bytes}");
-        if kv.state_blocks + kv.routes_per_token > 0 {
-            layout += &format!(" {} {}", kv.state_blocks, kv.routes_per_token);
-        }
         Self([
             digest(numerics),
-            digest(layout),
+            digest(kv.format()),
             digest([kv.fingerprint.as_bytes(), prompt.adapter.as_slice().as_flattened()].concat()),
             prompt.tokens,
             prompt.salt,
@@ -181,15 +175,13 @@ impl Claim {
 #[derive(Debug, PartialEq)]
 pub(super) enum Order {
     Renew,
-    Read { description: Description, first_block: u32 },
+    Read { description: Description, start: u32 },
 }
 
 impl Order {
     pub async fn send(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let Self::Read { description, first_block } = self else { return stream.write_u8(0).await };
-        stream
-            .write_all(&[&[1], description.0.as_flattened(), &first_block.to_le_bytes()].concat())
-            .await
+        let Self::Read { description, start } = self else { return stream.write_u8(0).await };
+        stream.write_all(&[&[1], description.0.as_flattened(), &start.to_le_bytes()].concat()).await
     }
 
     pub async fn receive(stream: &mut (impl AsyncRead + Unpin)) -> Result<Self, TransferError> {
@@ -198,69 +190,35 @@ impl Order {
             1 => {
                 let mut description = Description([[0; 32]; 5]);
                 stream.read_exact(description.0.as_flattened_mut()).await?;
-                Ok(Self::Read { description, first_block: stream.read_u32_le().await? })
+                Ok(Self::Read { description, start: stream.read_u32_le().await? })
             }
             _ => Err(TransferError::Foreign),
         }
     }
 }
 
-pub(super) enum Content {
-    /// One layer of a run of blocks.
-    Blocks { layer: usize, blocks: Range<usize> },
-    /// Some ids of the routed experts of the tokens in those blocks.
-    Routes(Range<usize>),
-}
-
-/// Content, and then a checksum.
+/// A part of the KV, and then a checksum.
 pub(super) struct Frame {
-    pub content: Content,
     /// Seeds the checksum, so that a frame in the wrong place fails it too.
     number: u64,
     data_bytes: usize,
 }
 
 impl Frame {
-    /// The frames of `blocks`, and then those of `routes` ids.
-    pub fn all(
-        layout: KvLayout,
-        blocks: Range<usize>,
-        routes: usize,
-    ) -> impl Iterator<Item = Self> {
-        let runs = |all: Range<usize>, item_bytes: usize| {
-            let (run, end) = ((FRAME_BYTES / item_bytes).max(1), all.end);
-            let items = all.step_by(run).map(move |start| start..end.min(start + run));
-            items.map(move |items| (items.len() * item_bytes, items))
-        };
-        let layer = move |layer| {
-            let runs = runs(blocks.clone(), layout.heads * layout.tile_bytes);
-            runs.map(move |(bytes, blocks)| (bytes, Content::Blocks { layer, blocks }))
-        };
-        let routes =
-            runs(0..routes, size_of::<u16>()).map(|(bytes, ids)| (bytes, Content::Routes(ids)));
-        let contents = (0..layout.layers).flat_map(layer).chain(routes);
-        contents.zip(0..).map(|((data_bytes, content), number)| Self {
-            content,
-            number,
-            data_bytes,
-        })
+    pub fn all(kv: &HeldKv, start: usize) -> impl Iterator<Item = (Self, KvPart)> + use<> {
+        let parts = kv.parts(start, FRAME_BYTES).zip(0..);
+        parts.map(|(part, number)| (Self { number, data_bytes: part.bytes }, part))
     }
 
     pub async fn send(
         &self,
-        (kv, routes): (&HeldKv, &[u16]),
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KvError>,
         buffer: &mut Vec<u8>,
         stream: &mut (impl AsyncWrite + Unpin),
     ) -> Result<(), TransferError> {
         let frame = self.room(buffer);
         let (data, checksum) = frame.split_at_mut(self.data_bytes);
-        match &self.content {
-            Content::Blocks { layer, blocks } => kv.read(*layer, blocks.clone(), data)?,
-            Content::Routes(ids) => {
-                let places = data.as_chunks_mut().0.iter_mut();
-                places.zip(&routes[ids.clone()]).for_each(|(out, id)| *out = id.to_le_bytes());
-            }
-        }
+        fill(data)?;
         checksum.copy_from_slice(&self.checksum(data));
         Ok(stream.write_all(frame).await?)
     }
@@ -326,7 +284,7 @@ mod tests {
         };
         assert_eq!(fuzz(&answer, same_answer), 0);
 
-        let order = Order::Read { description: Description([[7; 32]; 5]), first_block: 2 };
+        let order = Order::Read { description: Description([[7; 32]; 5]), start: 2 };
         let mut sent = Vec::new();
         order.send(&mut sent).now_or_never().unwrap().unwrap();
         let same_order = |mut bytes: &[u8]| {
@@ -337,8 +295,7 @@ mod tests {
 
     #[test]
     fn a_frame_that_is_damaged_or_out_of_place_is_refused() {
-        let layout = KvLayout { format: "", layers: 2, heads: 3, head_dim: 1, tile_bytes: 50 };
-        let frames: Vec<_> = Frame::all(layout, 1..3, 0).collect();
+        let frames = [0, 1].map(|number| Frame { number, data_bytes: 300 });
         let sent = [&[5; 300][..], &frames[0].checksum(&[5; 300])].concat();
         let accepts = |frame: &Frame, mut bytes: &[u8]| {
             frame.receive(&mut Vec::new(), &mut bytes).now_or_never().unwrap().is_ok()

@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::job::{self, Dialect, Job, Piece};
+use crate::job::{self, Dialect, Job};
 use crate::wire::body::Body;
 use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Usage};
 use crate::wire::conversation::Conversation;
@@ -23,6 +23,7 @@ use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::KvTransferParams;
 use crate::wire::logprobs::{Ranked, Spelling};
 use crate::wire::message::{Message, Reader, Rules, Thinking};
+use crate::wire::piece::Piece;
 use crate::wire::sampling::{Sampling, token_limit, top_count};
 use crate::wire::structure::{Calls, Grammar, Structure};
 

@@ -13,13 +13,14 @@ use utoipa::ToSchema;
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::job::{self, Dialect, Job, Piece};
+use crate::job::{self, Dialect, Job};
 use crate::wire::body::Body;
 use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Usage};
 use crate::wire::details::{ChoiceDetails, PromptScores, Wanted};
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::KvTransferParams;
 use crate::wire::logprobs::{InOrder, Ranked, Spelling, ranked};
+use crate::wire::piece::Piece;
 use crate::wire::prompts::{self, Prompts};
 use crate::wire::sampling::{Sampling, token_limit, top_count};
 use crate::wire::structure::{Grammar, Structure};

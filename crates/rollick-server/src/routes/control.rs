@@ -5,31 +5,21 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{RawQuery, Request, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use axum::middleware::Next;
 use axum::response::Response;
-use rollick_engine::{Control, EngineError, PauseMode, SleepLevel, WakeTags, WeightUpdate};
+use rollick_engine::{PauseMode, SleepLevel, WakeTags};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::task::spawn_blocking;
 use utoipa::{IntoParams, ToSchema};
 
-use super::deltas::{Delta, Deltas};
+use super::deltas::Delta;
 use crate::app::App;
 use crate::error::ApiError;
+use crate::updates::update_from_folder;
 use crate::wire::body::Body;
 use crate::wire::fields::Fields;
-use crate::wire::options::Options;
-
-pub(crate) type Reply = Result<(HeaderMap, Json<Value>), ApiError>;
-
-/// What the control routes remember between calls.
-#[derive(Default)]
-pub(crate) struct Controls {
-    /// Updates go one at a time, so that retries neither reorder nor multiply them in memory.
-    updating: tokio::sync::Mutex<()>,
-    pub(super) deltas: Deltas,
-}
+use crate::wire::options::{NoOptions, Options, Reply};
 
 pub(super) async fn require_flag(
     State(app): State<Arc<App>>,
@@ -67,9 +57,6 @@ pub(super) async fn pause(State(app): State<Arc<App>>, options: Options) -> Repl
     app.engine.pause(pause_mode(mode)?, clear_cache != Some(false)).done().await?;
     Ok((ignored, Json(json!({"status": "paused"}))))
 }
-
-#[derive(Deserialize)]
-pub(crate) struct NoOptions {}
 
 /// End a pause
 #[utoipa::path(post, path = "/resume", responses(
@@ -147,44 +134,6 @@ async fn update(app: Arc<App>, update: Update) -> Result<Json<Value>, ApiError> 
         Update::Delta(delta) => delta.update(app.clone()).await?,
     }
     Ok(weight_info(State(app)).await)
-}
-
-/// `param` is the field that names the folder. `accepted` runs once the checkpoint has passed its checks.
-pub(crate) async fn update_from_folder(
-    app: Arc<App>,
-    param: &'static str,
-    folder: PathBuf,
-    version: Option<String>,
-    complete: bool,
-    accepted: impl FnOnce(&App) + Send + 'static,
-) -> Result<(), ApiError> {
-    let queue = move |app: &App| {
-        let refuse = |cause: String| ApiError::new(StatusCode::BAD_REQUEST, Some(param), cause);
-        let tensors = app
-            .engine
-            .read_weights(&folder, complete)
-            .map_err(|error| refuse(error.to_string()))?;
-        let update = WeightUpdate { tensors, version, complete };
-        let control = app.engine.update_weights(update).inspect(|_| accepted(app));
-        control.map_err(|error| match error {
-            EngineError::Weights(error) => refuse(error.to_string()),
-            error => ApiError::renamed(error, &[("the update", param)]),
-        })
-    };
-    replace_weights(app, queue).await
-}
-
-/// Runs `queue` in its turn, where it may block, and waits for the update that it queues.
-pub(crate) async fn replace_weights(
-    app: Arc<App>,
-    queue: impl FnOnce(&App) -> Result<Control, ApiError> + Send + 'static,
-) -> Result<(), ApiError> {
-    let (_turn, owner) = (app.controls.updating.lock().await, app.clone());
-    spawn_blocking(move || queue(&owner)).await??.done().await?;
-    // Buckets of an older update must not overwrite this one.
-    app.sglang.staging.discard();
-    tracing::info!("the weights are now version {:?}", app.engine.status().weight_version);
-    Ok(())
 }
 
 /// The weights in use

@@ -2,7 +2,7 @@
 //! through a folder.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -13,34 +13,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
-use super::control::{NoOptions, Reply, replace_weights};
-use super::trainers::{FROM_A_FOLDER, unsupported};
 use crate::app::App;
 use crate::error::ApiError;
+use crate::unsupported::{FROM_A_FOLDER, unsupported};
+use crate::updates::replace_weights;
 use crate::wire::body::Body;
 use crate::wire::fields::Fields;
-use crate::wire::options::Options;
-
-/// The trainer's weights as of its last delta, once it has begun.
-#[derive(Default)]
-pub(crate) struct Deltas(Mutex<Option<PatchedCheckpoint>>);
-
-impl Deltas {
-    /// It is held while files are read, so only threads that may block take it.
-    fn lock(&self) -> MutexGuard<'_, Option<PatchedCheckpoint>> {
-        self.0.lock().expect("no holder panics")
-    }
-
-    fn with<T>(
-        &self,
-        act: impl FnOnce(&mut PatchedCheckpoint) -> Result<T, ApiError>,
-    ) -> Result<T, ApiError> {
-        act(self
-            .lock()
-            .as_mut()
-            .ok_or_else(|| unsupported("this kind of transfer", FROM_A_FOLDER))?)
-    }
-}
+use crate::wire::options::{NoOptions, Options, Reply};
 
 pub(super) fn routes() -> Router<Arc<App>> {
     Router::new()

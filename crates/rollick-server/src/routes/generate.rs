@@ -10,13 +10,14 @@ use utoipa::ToSchema;
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::job::{self, Dialect, Job, Piece};
+use crate::job::{self, Dialect, Job};
 use crate::wire::body::Body;
 use crate::wire::common::{CommonFields, Ending, Envelope, Identity, Usage};
 use crate::wire::details::{ChoiceDetails, PromptScores, Wanted};
 use crate::wire::fields::Fields;
 use crate::wire::kv_transfer::{KvField, KvTransferParams};
 use crate::wire::logprobs::{Ranked, Spelling};
+use crate::wire::piece::Piece;
 use crate::wire::sampling::{Sampling, top_count};
 use crate::wire::structure::{Grammar, Structure};
 

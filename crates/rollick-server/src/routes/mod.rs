@@ -4,12 +4,12 @@ mod abort;
 mod adapters;
 mod chat;
 mod completions;
-pub(crate) mod control;
+mod control;
 mod deltas;
 mod generate;
 mod status;
 mod tokenize;
-pub(crate) mod trainers;
+mod trainers;
 
 use std::sync::Arc;
 
@@ -22,7 +22,6 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use utoipa::OpenApi;
 
-pub(crate) use self::control::Controls;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::sglang;

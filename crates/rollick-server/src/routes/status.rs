@@ -28,7 +28,9 @@ pub(super) async fn health(State(app): State<Arc<App>>) -> Result<(), ApiError> 
     (status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text"),
 ))]
 pub(super) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    let text = app.metrics.render(&app);
+    let text = app.metrics.render(&app.engine, &app.model_name, |registry| {
+        app.transport.iter().for_each(|transport| transport.stats.register(registry));
+    });
     ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
 }
 

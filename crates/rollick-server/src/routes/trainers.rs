@@ -3,17 +3,13 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::StatusCode;
-use axum::routing::post;
 use axum::{Json, Router};
 use rollick_engine::DType;
 use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::error::ApiError;
-
-pub(super) const FROM_A_FOLDER: &str = "POST a checkpoint's folder to /update_weights as weight_dir, \
-    train an adapter under --enable-lora, or in SkyRL set weight_sync_backend=delta";
+use crate::unsupported::{FROM_A_FOLDER, refusing};
 
 /// The settings that trainers check, in vLLM's form and in SGLang's
 #[utoipa::path(get, path = "/server_info", responses(
@@ -55,21 +51,6 @@ pub(super) async fn server_info(State(app): State<Arc<App>>) -> Json<Value> {
 ))]
 pub(super) async fn get_world_size() -> Json<Value> {
     Json(json!({"world_size": 1}))
-}
-
-/// A refusal that names a way that works.
-pub(crate) fn unsupported(what: &str, advice: &str) -> ApiError {
-    let message = format!("{what} is not supported; {advice}");
-    // Some trainers swallow the reply.
-    tracing::warn!("{message}");
-    ApiError::new(StatusCode::BAD_REQUEST, None, message)
-}
-
-/// Routes that only refuse, each with its advice.
-pub(crate) fn refusing(routes: &[(&'static str, &'static str)]) -> Router<Arc<App>> {
-    routes.iter().fold(Router::new(), |router, &(path, advice)| {
-        router.route(path, post(async move || unsupported(path, advice)))
-    })
 }
 
 pub(super) fn refusals() -> Router<Arc<App>> {

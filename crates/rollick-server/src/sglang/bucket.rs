@@ -6,7 +6,7 @@ use rollick_engine::{Engine, check_weight_version};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::collective::Incoming;
+use crate::controls::collective::Incoming;
 use crate::error::ApiError;
 
 const DTYPES: [&str; 3] = ["float32", "bfloat16", "float16"];

@@ -10,12 +10,12 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::staging;
 use crate::app::App;
+use crate::controls::MemoryTag;
 use crate::error::ApiError;
-use crate::routes::control::{NoOptions, Reply};
+use crate::updates::update_from_buckets;
 use crate::wire::body::Body;
-use crate::wire::options::Options;
+use crate::wire::options::{NoOptions, Options, Reply};
 
 #[derive(Clone, Copy, Default, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -41,7 +41,7 @@ pub(super) async fn pause_generation(State(app): State<Arc<App>>, options: Optio
     let (ignored, PauseGeneration { mode }) = options.parse(&app).await?;
     if !app.engine.status().paused {
         // Any buckets are from a pause that some other route ended.
-        app.sglang.staging.discard();
+        app.controls.staging.discard();
     }
     let (mode, clear_cache) = match mode.unwrap_or_default() {
         SglangPauseMode::Abort => (PauseMode::Abort, true),
@@ -61,15 +61,15 @@ pub(super) async fn continue_generation(State(app): State<Arc<App>>, options: Op
     let (ignored, NoOptions {}) = options.parse(&app).await?;
     // A task of its own, so that a client that leaves does not undo what it asked for.
     let apply_and_resume = async move {
-        let _turn = app.sglang.continuing.lock().await;
-        if let Some(update) = app.sglang.staging.take() {
+        let _turn = app.controls.continuing.lock().await;
+        if let Some(update) = app.controls.staging.take() {
             if !app.engine.status().paused {
                 let message =
                     "another call ended the pause, so the buckets of its update were dropped";
                 return Err(ApiError::new(StatusCode::CONFLICT, None, message));
             }
             let advice = "the server is still paused, and another call resumes on the old weights";
-            staging::apply(app.clone(), update, advice).await?;
+            update_from_buckets(app.clone(), update, advice).await?;
         }
         Ok::<_, ApiError>(app.engine.resume().done().await?)
     };
@@ -113,14 +113,6 @@ pub(super) async fn abort_request(State(app): State<Arc<App>>, body: Body) -> Re
     Ok((ignored, Json(json!({"success": true}))))
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum MemoryTag {
-    Weights,
-    KvCache,
-    CudaGraph,
-}
-
 #[derive(Deserialize, ToSchema)]
 struct MemoryTags {
     /// The default is all.
@@ -149,7 +141,7 @@ pub(super) async fn release_memory_occupation(
     let named = tags.named();
     if !named.is_empty() {
         {
-            let mut released = app.sglang.released.lock().expect("no holder panics");
+            let mut released = app.controls.released.lock().expect("no holder panics");
             // Some other route may have ended the last sleep.
             let asleep = app.engine.status().sleeping;
             released.retain(|tag| asleep && !named.contains(tag));
@@ -172,7 +164,7 @@ pub(super) async fn resume_memory_occupation(
     let (ignored, tags) = options.parse::<MemoryTags>(&app).await?;
     let named = tags.named();
     let all_named = {
-        let mut released = app.sglang.released.lock().expect("no holder panics");
+        let mut released = app.controls.released.lock().expect("no holder panics");
         released.retain(|tag| !named.contains(tag));
         released.is_empty()
     };

@@ -1,38 +1,23 @@
 //! SGLang's API, which slime speaks: other wire types over the same jobs and engine calls.
 
 mod bucket;
-pub mod collective;
 mod control;
-mod groups;
 mod reply;
 mod request;
 mod sampling;
-mod senders;
-mod staging;
 mod status;
 mod weights;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::from_fn;
 use axum::routing::{get, post};
 use utoipa::OpenApi;
 
-pub(crate) use self::senders::SenderConfig;
 pub(crate) use self::status::settings;
 use crate::app::App;
 use crate::wire::options::no_pages;
-
-/// What SGLang's control routes remember between calls.
-#[derive(Default)]
-pub(crate) struct Memory {
-    pub groups: groups::Groups,
-    pub staging: staging::Staging,
-    /// A repeated /continue_generation must not overtake the update that the first one applies.
-    continuing: tokio::sync::Mutex<()>,
-    released: Mutex<Vec<control::MemoryTag>>,
-}
 
 #[derive(OpenApi)]
 #[openapi(paths(

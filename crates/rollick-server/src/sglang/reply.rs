@@ -14,9 +14,10 @@ use utoipa::ToSchema;
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::job::{Dialect, Piece};
+use crate::job::Dialect;
 use crate::wire::common::{Identity, Usage};
 use crate::wire::logprobs::Spelling;
+use crate::wire::piece::Piece;
 
 /// Each chunk repeats its sample, so the next waits until that has grown by one part in this many.
 /// A stream's size then grows with its length, and not with the square of it.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use rollick_core::BLOCK_SIZE;
 use rollick_engine::{DType, EngineError};
 use serde_json::{Value, json};
 
@@ -81,7 +80,7 @@ pub(super) async fn get_load(State(app): State<Arc<App>>) -> Json<Value> {
 
 fn load(app: &App) -> Value {
     let (stats, info) = (app.engine.stats(), app.engine.info());
-    let tokens = stats.kv_blocks_held * BLOCK_SIZE;
+    let tokens = stats.kv_tokens_in_use();
     json!({
         "dp_rank": 0,
         "num_reqs": stats.running + stats.waiting,

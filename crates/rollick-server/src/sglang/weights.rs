@@ -12,14 +12,15 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 use super::bucket::{Bucket, Plan};
-use super::collective::{GroupBackend, Membership};
-use super::{groups, staging};
 use crate::app::App;
+use crate::controls::collective::{GroupBackend, Membership};
+use crate::controls::{groups, staging};
 use crate::error::ApiError;
-use crate::routes::control::{Reply, update_from_folder};
-use crate::routes::trainers::refusing;
+use crate::unsupported::refusing;
+use crate::updates::{update_from_buckets, update_from_folder};
 use crate::wire::body::Body;
 use crate::wire::fields::Fields;
+use crate::wire::options::Reply;
 
 const MAX_GROUP_NAME_BYTES: usize = 256;
 const MAX_WORLD_SIZE: u32 = 16_384;
@@ -128,7 +129,7 @@ struct Rendezvous {
     (status = "default", description = "A refusal", body = ApiError),
 ))]
 pub(super) async fn init_weights_update_group(State(app): State<Arc<App>>, body: Body) -> Reply {
-    app.sglang.groups.host()?;
+    app.controls.groups.host()?;
     let read = |_: &App, fields: &mut Fields| {
         Ok(JoinRequest { rendezvous: fields.take()?, group: fields.take()? })
     };
@@ -150,10 +151,10 @@ pub(super) async fn init_weights_update_group(State(app): State<Arc<App>>, body:
         // The sender is waiting for the group, and may never show the reply.
         tracing::warn!("{master_address:.256?} is not a host in --weight-senders");
     })?;
-    app.sglang.staging.discard();
+    app.controls.staging.discard();
     let membership = Membership { name, address, port, rank, world_size, backend };
     let join =
-        async move { app.sglang.groups.join(membership, app.config.senders.timeout()).await };
+        async move { app.controls.groups.join(membership, app.config.senders.timeout()).await };
     tokio::spawn(join).await??;
     success(ignored, "the server has joined the group")
 }
@@ -177,7 +178,7 @@ pub(super) async fn update_weights_from_distributed(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> Reply {
-    app.sglang.groups.host()?;
+    app.controls.groups.host()?;
     let read = |app: &App, fields: &mut Fields| {
         let request = BucketRequest {
             bucket: fields.take()?,
@@ -190,13 +191,13 @@ pub(super) async fn update_weights_from_distributed(
     let (ignored, (group, version, plan, options)) = body.parse(app.clone(), read).await?;
     // A task of its own: the sender's broadcasts come whether or not its HTTP client stays.
     let update = async move {
-        let (staging, paused) = (&app.sglang.staging, app.engine.status().paused);
+        let (staging, paused) = (&app.controls.staging, app.engine.status().paused);
         let round = staging.begin(version.clone());
         let tensors = receive(&app, &group, plan).await.inspect_err(|_| staging.fail(round))?;
         options.follow(&app);
         if !paused {
             let advice = "to send a model in several buckets, call /pause_generation first";
-            staging::apply(app.clone(), staging::whole(tensors, version), advice).await?;
+            update_from_buckets(app.clone(), staging::whole(tensors, version), advice).await?;
             return Ok("the weights are in use");
         }
         if !staging.add(round, tensors) {
@@ -213,7 +214,7 @@ async fn receive(
     group: &str,
     plan: Result<Plan, ApiError>,
 ) -> Result<Vec<NamedTensor>, ApiError> {
-    let groups = &app.sglang.groups;
+    let groups = &app.controls.groups;
     // Leaving makes the sender's broadcast fail, where it would wait.
     let Plan { tensors, fault } = plan.inspect_err(|_| _ = groups.leave(group))?;
     let received = groups.receive(group, tensors, app.config.senders.timeout()).await;
@@ -226,10 +227,10 @@ async fn receive(
     (status = "default", description = "A refusal", body = ApiError),
 ))]
 pub(super) async fn destroy_weights_update_group(State(app): State<Arc<App>>, body: Body) -> Reply {
-    app.sglang.groups.host()?;
+    app.controls.groups.host()?;
     let read = |_: &App, fields: &mut Fields| fields.take::<GroupName>()?.get();
     let (ignored, name) = body.parse(app.clone(), read).await?;
-    if !app.sglang.groups.leave(&name) {
+    if !app.controls.groups.leave(&name) {
         return Err(groups::unknown(&name));
     }
     success(ignored, "the server has left the group")

@@ -7,10 +7,10 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::error::ApiError;
-use crate::job::Piece;
 use crate::wire::fields::Fields;
 use crate::wire::logprobs::{PromptLogprobs, Ranked, Spelling, ranked};
 use crate::wire::npy;
+use crate::wire::piece::Piece;
 
 /// Which of them a request asked for.
 pub(crate) struct Wanted {

@@ -1,6 +1,6 @@
 //! vLLM's `kv_transfer_params`, which ask for a ticket or bring one.
 
-use rollick_core::{BlockId, Request};
+use rollick_core::Request;
 use rollick_engine::{Handoff, RequestOutput};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -19,8 +19,7 @@ pub(crate) struct KvTransferParams {
     /// Keeps the prompt's KV, and answers with a ticket for it.
     do_remote_decode: Option<bool>,
     /// A list for each prompt.
-    #[schema(value_type = Option<Vec<Vec<u32>>>)]
-    remote_block_ids: Option<Vec<Vec<BlockId>>>,
+    remote_block_ids: Option<Vec<Vec<u32>>>,
     remote_engine_id: Option<String>,
     /// Whoever has it can read the KV, once.
     remote_request_id: Option<String>,
@@ -79,18 +78,18 @@ impl Split {
         Ok(handoffs)
     }
 
-    /// Leases the KV of a prompt that has finished, if it has any, and returns its blocks.
-    pub fn lease(&self, index: usize, output: &mut RequestOutput) -> Option<Vec<BlockId>> {
+    /// Leases the KV of a prompt that has finished, if it has any, and returns its ids.
+    pub fn lease(&self, index: usize, output: &mut RequestOutput) -> Option<Vec<u32>> {
         Some(self.offer.as_ref()?.lease(index, self.prompts[index], output.kv.take()?))
     }
 
-    /// The ticket for the leased `blocks` of every prompt.
-    pub fn ticket(self, blocks: Vec<Vec<BlockId>>) -> Option<KvTransferParams> {
+    /// The ticket for the leased `ids` of every prompt.
+    pub fn ticket(self, ids: Vec<Vec<u32>>) -> Option<KvTransferParams> {
         let offer = self.offer?;
         let ticket = KvTransferParams {
             do_remote_prefill: Some(true),
             do_remote_decode: Some(false),
-            remote_block_ids: Some(blocks),
+            remote_block_ids: Some(ids),
             remote_engine_id: Some(offer.transport.engine_id.clone()),
             remote_request_id: Some(offer.request_id.clone()),
             remote_host: Some(offer.transport.host.clone()),
@@ -129,7 +128,7 @@ impl KvTransferParams {
         if !pulls {
             return Ok(split);
         }
-        let (Some(blocks), Some(engine_id), Some(request_id), Some(host), Some(port)) =
+        let (Some(ids), Some(engine_id), Some(request_id), Some(host), Some(port)) =
             (remote_block_ids, remote_engine_id, remote_request_id, remote_host, remote_port)
         else {
             return refuse(
@@ -145,7 +144,7 @@ impl KvTransferParams {
         if tp_size.is_some_and(|size| size != 1) {
             return refuse("has a tp_size other than 1, so it is not from a Rollick server");
         }
-        split.ticket = Some((redemption, blocks.len()));
+        split.ticket = Some((redemption, ids.len()));
         Ok(split)
     }
 }

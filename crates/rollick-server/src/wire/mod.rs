@@ -10,6 +10,7 @@ pub(crate) mod logprobs;
 pub(crate) mod message;
 pub(crate) mod npy;
 pub(crate) mod options;
+pub(crate) mod piece;
 pub(crate) mod prompts;
 pub(crate) mod sampling;
 pub(crate) mod structure;

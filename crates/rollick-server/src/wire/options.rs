@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Query, Request};
 use axum::http::header::{ORIGIN, USER_AGENT};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -18,6 +20,12 @@ use crate::wire::body::Body;
 const MAX_BYTES: usize = 64 << 10;
 
 pub(crate) struct Options(Body);
+
+#[derive(Deserialize)]
+pub(crate) struct NoOptions {}
+
+/// With the headers that name ignored options.
+pub(crate) type Reply = Result<(HeaderMap, Json<Value>), ApiError>;
 
 fn refusal(cause: impl ToString) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, None, cause)

@@ -84,8 +84,8 @@ pub struct ToolCallStream {
     /// Their schemas say which XML parameters are strings, and their names which JSON is a call.
     tools: Arc<[Value]>,
     /// Text that may yet turn out to be a call.
-    held: String,
-    /// Set while `held` starts with an opened call.
+    unsettled: String,
+    /// Set while `unsettled` starts with an opened call.
     scanner: Option<Scanner>,
     /// Separators since the last call, if nothing else has come. Before another, they are layout.
     gap: Option<String>,
@@ -95,13 +95,13 @@ pub struct ToolCallStream {
 impl ToolCallStream {
     pub fn new(format: ToolFormat, tools: Arc<[Value]>) -> Self {
         let gap = (format == ToolFormat::Llama3).then(String::new);
-        Self { format, tools, held: String::new(), scanner: None, gap, has_called: false }
+        Self { format, tools, unsettled: String::new(), scanner: None, gap, has_called: false }
     }
 
     /// The content and calls that `text` settles. With `last`, nothing is held back.
     pub fn push(&mut self, text: &str, last: bool) -> (String, Vec<ToolCall>) {
         let (mut content, mut calls) = (String::new(), Vec::new());
-        let mut all = mem::take(&mut self.held) + text;
+        let mut all = mem::take(&mut self.unsettled) + text;
         let mut rest = all.as_str();
         loop {
             if self.scanner.is_none() {
@@ -126,7 +126,7 @@ impl ToolCallStream {
             (self.scanner, rest) = (None, &rest[end..]);
         }
         all.replace_range(..all.len() - rest.len(), "");
-        self.held = all;
+        self.unsettled = all;
         content.extend(self.gap.take_if(|_| last && !self.has_called));
         (content, calls)
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::backend::{MAX_LORA_RANK, MAX_LORAS};
+use crate::backend::{MOST_LORA_RANK, MOST_LORAS};
 use crate::{Adapter, Engine, EngineConfig};
 
 #[derive(clap::Args)]
@@ -54,7 +54,7 @@ pub fn enable(folders: &[PathBuf], config: &EngineConfig) -> Result<EngineConfig
     for folder in folders {
         ensure!(folder.is_dir(), "--adapter {}: there is no such folder", folder.display());
     }
-    let [max_lora_rank, max_loras] = [MAX_LORA_RANK, MAX_LORAS].map(NonZeroUsize::new);
+    let [max_lora_rank, max_loras] = [MOST_LORA_RANK, MOST_LORAS].map(NonZeroUsize::new);
     Ok(EngineConfig { enable_lora: true, max_lora_rank, max_loras, ..config.clone() })
 }
 

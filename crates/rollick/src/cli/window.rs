@@ -9,7 +9,7 @@ use anyhow::Result;
 /// Samples submitted ahead, in batches. Those behind a long one keep the batch full meanwhile.
 const BATCHES_AHEAD: usize = 8;
 
-/// Bytes of lines held ahead. It binds only when rows are large, as those of code datasets are.
+/// Bytes of lines read ahead. It binds only when rows are large, as those of code datasets are.
 const BYTES_AHEAD: usize = 64 << 20;
 
 /// Enough for a shared system prompt. A file's other tokens are seldom seen twice, and keeping them
@@ -31,9 +31,9 @@ pub fn in_order<T>(
     bytes_of: impl Fn(&T) -> usize,
 ) -> impl Iterator<Item = Result<(T, Outcome)>> {
     let capacity = BATCHES_AHEAD * engine.info().max_num_seqs;
-    let (mut jobs, mut window, mut held) = (jobs.fuse(), VecDeque::new(), 0);
+    let (mut jobs, mut window, mut open) = (jobs.fuse(), VecDeque::new(), 0);
     iter::from_fn(move || {
-        while held < capacity
+        while open < capacity
             && let Some(job) = jobs.next()
         {
             // An error fills the window, so that nothing is read past it.
@@ -41,11 +41,11 @@ pub fn in_order<T>(
                 // A large job counts as the samples whose share of the bytes it takes.
                 (request.params.n as usize).max(bytes_of(tag) * capacity / BYTES_AHEAD)
             });
-            held += samples;
+            open += samples;
             window.push_back((samples, job.map(|(tag, request)| (tag, engine.submit(request)))));
         }
         let (samples, job) = window.pop_front()?;
-        held -= samples;
+        open -= samples;
         Some(job.map(|(tag, pending)| (tag, pending.and_then(Pending::wait))))
     })
 }

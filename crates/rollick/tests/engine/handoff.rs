@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_executor::block_on;
 use rollick::{Engine, EngineConfig, EngineError, PauseMode, Pending, Request, SleepLevel};
-use rollick_engine::{Handoff, HeldKv, KvError, KvImport};
+use rollick_engine::{Handoff, HeldKv, KvError, KvImport, KvPart};
 use rollick_model::DType;
 use serde_json::json;
 
@@ -24,19 +24,23 @@ fn import(engine: &Engine, request: Request) -> (Pending, Option<KvImport>) {
     (engine.submit_with(request, handoff).unwrap(), block_on(wanted))
 }
 
-fn read(kv: &HeldKv, layer: usize, first_block: usize) -> Result<Vec<u8>, KvError> {
-    let blocks = first_block..kv.blocks().len();
-    let mut bytes = vec![0xee; blocks.len() * kv.layout.heads * kv.layout.tile_bytes];
-    kv.read(layer, blocks, &mut bytes).map(|()| bytes)
+/// Small enough that a layer takes several parts.
+const PART_BYTES: usize = 10_000;
+
+fn read(kv: &HeldKv, start: usize) -> Result<Vec<Vec<u8>>, KvError> {
+    let read = |part: KvPart| {
+        let mut bytes = vec![0xee; part.bytes];
+        kv.read(&part, &mut bytes).map(|()| bytes)
+    };
+    kv.parts(start, PART_BYTES).map(read).collect()
 }
 
-fn copy(from: &HeldKv, mut to: KvImport, alter: impl Fn(&mut [u8])) {
-    for layer in 0..from.layout.layers {
-        let mut bytes = read(from, layer, to.missing().start).unwrap();
-        alter(&mut bytes);
-        to.write(layer, to.missing(), &bytes).unwrap();
+fn copy(from: &HeldKv, mut to: KvImport, alter: impl Fn(&mut [Vec<u8>])) {
+    let mut all = read(from, to.start()).unwrap();
+    alter(&mut all);
+    for (part, bytes) in to.held().parts(to.start(), PART_BYTES).zip(all) {
+        to.write(&part, &bytes).unwrap();
     }
-    to.add_routes(from.routes(to.missing().start).iter().copied());
     to.commit();
 }
 
@@ -55,7 +59,7 @@ fn a_decoder_gives_one_engines_bits_and_computes_only_the_last_prompt_token() {
         let request = || Request { cache_salt: salt.clone(), ..request() };
         let (kv, before) = (export(&prefiller, request()), settled(&decoder).computed_tokens);
         let (pending, wanted) = import(&decoder, request());
-        assert_eq!(wanted.as_ref().unwrap().missing().start, first_block);
+        assert_eq!(wanted.as_ref().unwrap().start(), first_block);
         copy(&kv, wanted.unwrap(), |_| ());
         assert_eq!(
             pending.wait().unwrap().completions,
@@ -73,7 +77,7 @@ fn altered_kv_changes_the_logprobs() {
     let (prefiller, decoder) = (folder.engine(), folder.engine());
     let (pending, wanted) = import(&decoder, probe());
     // The sign of the first key, in either type.
-    copy(&export(&prefiller, probe()), wanted.unwrap(), |bytes| bytes[3] ^= 0x80);
+    copy(&export(&prefiller, probe()), wanted.unwrap(), |parts| parts[0][3] ^= 0x80);
     assert_ne!(first_sample(pending), tokens(&prefiller, probe())[0]);
 }
 
@@ -89,9 +93,7 @@ fn an_export_holds_nothing_of_what_its_blocks_held_before_or_gained_later() {
     let mut other_samples = probe();
     other_samples.params.seed = Some(77);
     let (first, second) = (export(&clean, probe()), export(&used, other_samples));
-    for layer in 0..first.layout.layers {
-        assert!(read(&first, layer, 0).unwrap() == read(&second, layer, 0).unwrap());
-    }
+    assert!(read(&first, 0).unwrap() == read(&second, 0).unwrap());
 }
 
 #[test]
@@ -121,9 +123,9 @@ fn an_abort_an_update_a_sleep_and_the_engines_end_each_take_the_blocks_back() {
     assert_eq!(engine.stats().kv_blocks_held, 0);
 
     let kv = export(&engine, probe());
-    assert_eq!(settled(&engine).kv_blocks_held, 3 + kv.state_blocks);
+    assert_eq!(settled(&engine).kv_blocks_held, 3 + engine.info().state_cache_tokens / 16);
     engine.update_weights(folder.update(&engine, "again")).unwrap().wait().unwrap();
-    assert!(matches!(read(&kv, 0, 0), Err(KvError::Revoked)));
+    assert!(matches!(read(&kv, 0), Err(KvError::Revoked)));
     assert_eq!(engine.stats().kv_blocks_held, 0);
 
     let kv = export(&engine, probe());
@@ -131,7 +133,7 @@ fn an_abort_an_update_a_sleep_and_the_engines_end_each_take_the_blocks_back() {
     assert!(kv.is_revoked());
     engine.wake_up().wait().unwrap();
     let kv = export(&engine, probe());
-    read(&kv, 0, 0).unwrap();
+    read(&kv, 0).unwrap();
     drop(engine);
     assert!(kv.is_revoked());
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 
 use super::dataset::Dataset;
 use super::input::{Input, Prompt};
-use super::output::Output;
+use super::output::OutputFile;
 use super::{Args, resume, sampling};
 use crate::cli::console::{self, Progress, count};
 use crate::cli::rollout::{self, Origin, Params, Rollout, Run, Sample, VERSION};
@@ -38,7 +38,7 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     let mut params = args.sampling.params(&args.engine)?;
     let mut config = adapters::enable(args.adapter.as_slice(), &args.engine)?;
     let dataset = Dataset::open(input, &args.dataset)?;
-    let existing = Output::existing(path, args.resume)?;
+    let existing = OutputFile::existing(path, args.resume)?;
     let earlier = existing.as_ref().map(resume::earlier_run).transpose()?.unwrap_or_default();
     params.has_empty_bias_object = earlier.has_empty_bias_object;
     config.precision = rollout::precision(&config, earlier.numerics.as_deref().unwrap_or_default());
@@ -46,7 +46,7 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
     let model = earlier.model.unwrap_or_else(|| args.model.clone());
     let commit = earlier.commit.as_ref().and_then(Option::as_deref);
     config.revision = rollout::commit::revision(&config, &args.model, &model, commit);
-    let spool = Output::scratch_file(path)?;
+    let spool = OutputFile::scratch_file(path)?;
 
     let engine = Arc::new(window::load(&args.model, config)?);
     let adapter = adapters::load(&engine, args.adapter.as_slice())?.pop();
@@ -69,12 +69,12 @@ pub fn run(args: &Args, input: &Path, path: &Path) -> Result<()> {
             tracing::info!("{} has {done} of {}", path.display(), count(plan.len(), "sample"));
             (output, done)
         }
-        None => (Output::create(path)?, 0),
+        None => (OutputFile::create(path)?, 0),
     };
     write_rest(&engine, &plan, output, done)
 }
 
-fn write_rest(engine: &Arc<Engine>, plan: &Plan, mut output: Output, done: u64) -> Result<()> {
+fn write_rest(engine: &Arc<Engine>, plan: &Plan, mut output: OutputFile, done: u64) -> Result<()> {
     let mut summary = Summary::default();
     if done > 0 {
         output.lines()?.try_for_each(|line| summary.add(&line?))?;

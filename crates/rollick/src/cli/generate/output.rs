@@ -13,13 +13,13 @@ use crate::cli::lines::{RawLine, read_line};
 use crate::cli::rollout::MAX_LINE_BYTES;
 use crate::cli::rollout::exchange::promises_another_format;
 
-pub struct Output {
+pub struct OutputFile {
     pub path: PathBuf,
     file: File,
     syncer: Syncer,
 }
 
-impl Output {
+impl OutputFile {
     /// The file that `--resume` is to finish, if there is one. It changes and creates nothing.
     pub fn existing(path: &Path, resume: bool) -> Result<Option<Self>> {
         let name = path.display();

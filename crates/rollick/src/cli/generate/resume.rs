@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::file_run::Plan;
-use super::output::Output;
+use super::output::OutputFile;
 use super::sampling::flag;
 use crate::cli::rollout::{self, Origin, Params, Rollout};
 
@@ -19,7 +19,7 @@ pub struct EarlierRun {
     pub has_empty_bias_object: bool,
 }
 
-pub fn earlier_run(output: &Output) -> Result<EarlierRun> {
+pub fn earlier_run(output: &OutputFile) -> Result<EarlierRun> {
     let first = output.lines()?.next().transpose()?.unwrap_or_default();
     if first.ends_with(b"\n") {
         let origin = Rollout::parse(&first).with_context(|| refusal(output, 1))?.origin;
@@ -46,7 +46,7 @@ pub fn earlier_run(output: &Output) -> Result<EarlierRun> {
 }
 
 /// Checks every line, drops an unfinished one, and returns how many samples are done.
-pub fn prepare(output: &Output, plan: &Plan) -> Result<u64> {
+pub fn prepare(output: &OutputFile, plan: &Plan) -> Result<u64> {
     let mut planned = plan.groups(0)?.flat_map(|group| match group {
         Ok((prompt, samples)) => samples.map(|sample| Ok(plan.origin(&prompt, sample))).collect(),
         Err(error) => vec![Err(error)],
@@ -76,7 +76,7 @@ pub fn prepare(output: &Output, plan: &Plan) -> Result<u64> {
     Ok(done)
 }
 
-fn refusal(output: &Output, line: u64) -> String {
+fn refusal(output: &OutputFile, line: u64) -> String {
     format!("cannot resume {}, line {line}", output.path.display())
 }
 

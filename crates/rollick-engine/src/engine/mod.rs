@@ -1,91 +1,45 @@
 //! The handle that callers share.
 
-use std::path::PathBuf;
+mod adapters;
+mod control;
+mod differences;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
+use rollick_core::setting::ENABLE_RETURN_ROUTED_EXPERTS;
 use rollick_core::{
-    BLOCK_SIZE, ExecutorError, Limits, Request, RequestError, RequestId, SamplingParams,
-    SchedulerConfig, Stats, ValidRequest, derive_seed,
+    ExecutorError, Request, RequestError, RequestId, SamplingParams, Stats, ValidRequest,
 };
-use rollick_model::{DType, Digests, Intake, ModelExecutor, Schema};
+use rollick_model::{Intake, Schema};
 use rollick_text::{Guides, Tokenizer};
 
+pub use self::control::{Control, WeightUpdate, check_weight_version};
+use crate::board::SharedBoard;
 use crate::budget::{Budget, Charge, check_whole};
+use crate::command::Command;
 use crate::results::{Delivery, Gather, Open};
 use crate::transcript::Decoding;
-use crate::worker::{Command, SharedBoard, Worker};
+use crate::worker::Worker;
 use crate::{
-    AbortHandle, Adapters, EngineError, Handoff, LoraLimits, Observer, Pending, RequestOutput,
-    Routing, Streaming,
+    AbortHandle, Adapters, EngineError, EngineInfo, Handoff, Observer, Pending, RequestOutput,
+    SampleTotals, Setup, Streaming, TimeSpent, random_seed,
 };
-
-/// A loaded model on a back end.
-pub struct Setup {
-    pub executor: Box<dyn ModelExecutor>,
-    pub tokenizer: Option<Tokenizer>,
-    pub adapters: Option<Adapters>,
-    pub model: String,
-    pub folder: PathBuf,
-    pub schema: Arc<Schema>,
-    /// Of every tensor.
-    pub digests: Digests,
-    pub dtype: DType,
-    pub weight_version: String,
-    /// Its context is lowered if the KV cache is smaller.
-    pub limits: Limits,
-    pub max_num_seqs: usize,
-    pub max_num_batched_tokens: usize,
-    pub max_idle_blocks: usize,
-}
-
-/// What an engine runs, and within which limits.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct EngineInfo {
-    /// The name or folder that the model was loaded by.
-    pub model: String,
-    /// Where its files are.
-    pub folder: PathBuf,
-    /// Identifies the weights that it loaded, and the parts of the config that change the logits.
-    /// [`Engine::status`] has the present ones.
-    pub initial_fingerprint: String,
-    /// Names the arithmetic. With the same fingerprint and numerics, replay is exact.
-    pub numerics: String,
-    /// The type that it held the head's weights in, when it started.
-    pub dtype: DType,
-    /// The back end, in words.
-    pub device: String,
-    pub limits: Limits,
-    pub max_num_seqs: usize,
-    pub kv_cache_tokens: usize,
-    /// How much of that cache one sample's recurrent state takes. Zero if the model has none.
-    pub state_cache_tokens: usize,
-    /// Set if samples come with their routed experts.
-    pub routing: Option<Routing>,
-    /// Set if it takes adapters.
-    pub lora: Option<LoraLimits>,
-}
 
 /// A running engine. Share it by reference; dropping it stops its thread.
 pub struct Engine {
     info: EngineInfo,
     tokenizer: Option<Arc<Tokenizer>>,
     guides: Option<Guides>,
-    pub(crate) schema: Arc<Schema>,
-    pub(crate) adapters: Option<Adapters>,
-    pub(crate) intake: Option<Intake>,
-    pub(crate) commands: mpsc::Sender<Command>,
+    schema: Arc<Schema>,
+    adapters: Option<Adapters>,
+    intake: Option<Intake>,
+    commands: mpsc::Sender<Command>,
     arrivals: AtomicU64,
     budget: Arc<Budget>,
-    pub(crate) board: SharedBoard,
+    board: SharedBoard,
     thread: Option<JoinHandle<()>>,
-}
-
-/// A fresh seed, low enough that JSON keeps it and those of its samples.
-pub fn random_seed() -> u64 {
-    derive_seed(getrandom::u64().expect("the system gives random bytes"), 0)
 }
 
 impl Engine {
@@ -152,6 +106,16 @@ impl Engine {
     /// As of the last step.
     pub fn stats(&self) -> Stats {
         self.board.lock().stats
+    }
+
+    /// As of the last step.
+    pub fn sample_totals(&self) -> SampleTotals {
+        self.board.lock().samples.clone()
+    }
+
+    /// As of the last step.
+    pub fn time_spent(&self) -> TimeSpent {
+        self.board.lock().time
     }
 
     /// False once the engine has failed.
@@ -262,10 +226,13 @@ impl Engine {
 
     fn validate(&self, mut request: Request) -> Result<ValidRequest, RequestError> {
         if request.params.routed_experts_prompt_start > 0 && self.info.routing.is_none() {
-            let problem = "needs an engine with --enable-return-routed-experts".into();
+            let problem = format!("needs an engine with {ENABLE_RETURN_ROUTED_EXPERTS}");
             return Err(RequestError { param: "routed_experts_prompt_start", problem });
         }
-        request.adapter.iter().try_for_each(|adapter| self.check_adapter(adapter))?;
+        let own = self.adapters.as_ref().map(|adapters| adapters.engine);
+        if request.adapter.as_ref().is_some_and(|adapter| Some(adapter.engine()) != own) {
+            return Err(RequestError { param: "adapter", problem: "is another engine's".into() });
+        }
         let SamplingParams { stop, stop_token_ids, skip_special_tokens, .. } = &mut request.params;
         for text in stop {
             let tokenizer = self.tokenizer.as_ref().ok_or_else(|| needs_tokenizer("stop"))?;
@@ -296,58 +263,5 @@ impl Drop for Engine {
         // A thread that has already ended has logged why.
         _ = self.send(Command::Shutdown);
         _ = self.thread.take().map(JoinHandle::join);
-    }
-}
-
-impl Setup {
-    fn info(&self) -> EngineInfo {
-        let capacity = self.executor.capacity();
-        let (kv_cache_tokens, room) = (capacity.kv_blocks * BLOCK_SIZE, capacity.max_context());
-        let mut limits = self.limits.clone();
-        if room < limits.max_model_len {
-            let beside = if room < kv_cache_tokens { " beside a sample's states" } else { "" };
-            tracing::warn!(
-                "the KV cache holds {room} tokens{beside}, so the context is lowered from {} to \
-                 {room}; raise --kv-cache-tokens for more",
-                limits.max_model_len
-            );
-            limits.max_model_len = room;
-        }
-        EngineInfo {
-            model: self.model.clone(),
-            folder: self.folder.clone(),
-            initial_fingerprint: self
-                .schema
-                .fingerprint(&self.digests)
-                .expect("no tensor is missing"),
-            numerics: self.executor.numerics(),
-            dtype: self.dtype,
-            device: self.executor.describe(),
-            limits,
-            max_num_seqs: self.max_num_seqs,
-            kv_cache_tokens,
-            state_cache_tokens: capacity.state_blocks * BLOCK_SIZE,
-            routing: self.routing(),
-            lora: self.adapters.as_ref().map(|adapters| adapters.limits),
-        }
-    }
-
-    pub(crate) fn routing(&self) -> Option<Routing> {
-        let (config, recorded) = (&self.schema.config, self.executor.capacity().routes_per_row > 0);
-        let experts = config.routed_layers().next().filter(|_| recorded)?;
-        Some(Routing {
-            layers: config.num_layers(),
-            top_k: experts.top_k,
-            num_experts: experts.count,
-        })
-    }
-
-    pub(crate) fn scheduler_config(&self) -> SchedulerConfig {
-        SchedulerConfig {
-            max_num_seqs: self.max_num_seqs,
-            max_num_batched_tokens: self.max_num_batched_tokens,
-            max_idle_blocks: self.max_idle_blocks,
-            capacity: self.executor.capacity(),
-        }
     }
 }

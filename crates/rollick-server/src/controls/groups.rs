@@ -53,14 +53,14 @@ impl Groups {
         self.closed.send_replace(true);
     }
 
-    pub(super) fn host(&self) -> Result<&Host, ApiError> {
+    pub(crate) fn host(&self) -> Result<&Host, ApiError> {
         let message = "only a server that the Python package started can join a process group: \
             run `python -m rollick serve`, or save a checkpoint and use /update_weights_from_disk";
         self.host.get().ok_or_else(|| failure(message.into()))
     }
 
     /// Replaces any group of that name, whose sender may have died.
-    pub(super) async fn join(
+    pub(crate) async fn join(
         &self,
         membership: Membership,
         limit: Duration,
@@ -86,7 +86,7 @@ impl Groups {
     }
 
     /// A failure leaves the group, since its members no longer agree on what comes next.
-    pub(super) async fn receive(
+    pub(crate) async fn receive(
         &self,
         name: &str,
         tensors: Vec<Incoming>,
@@ -108,7 +108,7 @@ impl Groups {
     }
 
     /// False if the server was not in it.
-    pub(super) fn leave(&self, name: &str) -> bool {
+    pub(crate) fn leave(&self, name: &str) -> bool {
         let group = self.lock().remove(name);
         group.map(|group| self.send(Task::Leave { serial: group.serial })).is_some()
     }
@@ -136,7 +136,7 @@ impl Groups {
     }
 }
 
-pub(super) fn unknown(name: &str) -> ApiError {
+pub(crate) fn unknown(name: &str) -> ApiError {
     let problem =
         format!("is {name:?}, a group that the server is not in; see /init_weights_update_group");
     ApiError::bad_request("group_name", &problem)

@@ -1,16 +1,11 @@
-//! The buckets of an update, held in host memory until all of it has come.
+//! The buckets of an update, kept in host memory until all of it has come.
 //!
 //! No bucket says that it is the last, so only a whole model counts as a finished update.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
 
-use axum::http::StatusCode;
 use rollick_engine::{NamedTensor, WeightUpdate};
-
-use crate::app::App;
-use crate::error::ApiError;
-use crate::routes::control::replace_weights;
 
 #[derive(Default)]
 pub(crate) struct Staging(Mutex<State>);
@@ -25,7 +20,7 @@ struct State {
 
 /// Tells the update that a slow bucket began in from those that came after.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Round(u64);
+pub(crate) struct Round(u64);
 
 impl State {
     fn next(&mut self) -> Self {
@@ -36,7 +31,7 @@ impl State {
 
 impl Staging {
     /// A bucket with another label than those before it begins a new update.
-    pub(super) fn begin(&self, version: Option<String>) -> Round {
+    pub(crate) fn begin(&self, version: Option<String>) -> Round {
         let mut state = self.lock();
         if version.is_some() && state.version.is_some() && version != state.version {
             state.next();
@@ -46,7 +41,7 @@ impl Staging {
     }
 
     /// False if the update has been dropped meanwhile.
-    pub(super) fn add(&self, round: Round, tensors: Vec<NamedTensor>) -> bool {
+    pub(crate) fn add(&self, round: Round, tensors: Vec<NamedTensor>) -> bool {
         let mut state = self.lock();
         if state.round == round {
             state.tensors.extend(tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)));
@@ -54,7 +49,7 @@ impl Staging {
         state.round == round
     }
 
-    pub(super) fn fail(&self, round: Round) {
+    pub(crate) fn fail(&self, round: Round) {
         let mut state = self.lock();
         if state.round == round {
             state.next();
@@ -75,22 +70,6 @@ impl Staging {
     }
 }
 
-pub(super) fn whole(tensors: Vec<NamedTensor>, version: Option<String>) -> WeightUpdate {
+pub(crate) fn whole(tensors: Vec<NamedTensor>, version: Option<String>) -> WeightUpdate {
     WeightUpdate { tensors, version, complete: true }
-}
-
-/// `advice` ends the message of a refusal.
-pub(super) async fn apply(
-    app: Arc<App>,
-    update: WeightUpdate,
-    advice: &'static str,
-) -> Result<(), ApiError> {
-    let queue = move |app: &App| {
-        app.engine.update_weights(update).map_err(|error| {
-            let message = format!("the update was dropped, since {error}; {advice}");
-            tracing::warn!("{message}");
-            ApiError::new(StatusCode::BAD_REQUEST, None, message)
-        })
-    };
-    replace_weights(app, queue).await
 }

@@ -1,8 +1,9 @@
-//! Holds a trainer's weights against the engine's, and changes neither.
+//! Compares a trainer's weights with the engine's, and changes neither.
 
 use rollick_model::{DType, Lora, LoraFiles, NamedTensor};
 
-use crate::{AdapterError, Engine, EngineError};
+use super::Engine;
+use crate::{AdapterError, EngineError};
 
 impl Engine {
     /// The tensors whose bytes are not the engine's, by standard name, each with the type in which

@@ -15,11 +15,11 @@ pub struct Host {
     pub gpu: usize,
 }
 
-pub(super) type Outcome = Result<Vec<NamedTensor>, String>;
+pub(crate) type Outcome = Result<Vec<NamedTensor>, String>;
 
 pub struct Job {
-    pub(super) task: Task,
-    pub(super) done: oneshot::Sender<Outcome>,
+    pub(crate) task: Task,
+    pub(crate) done: oneshot::Sender<Outcome>,
 }
 
 impl Job {
@@ -38,14 +38,14 @@ impl Job {
 /// Groups go by a serial number, since a name is used again after a failure.
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub(super) enum Task {
+pub(crate) enum Task {
     Join { serial: u64, membership: Membership, gpu: usize, seconds: f64 },
     Receive { serial: u64, tensors: Vec<Incoming> },
     Leave { serial: u64 },
 }
 
 #[derive(Serialize)]
-pub(super) struct Membership {
+pub(crate) struct Membership {
     pub name: String,
     /// Already checked against the flag.
     pub address: IpAddr,
@@ -57,7 +57,7 @@ pub(super) struct Membership {
 
 #[derive(Clone, Copy, Default, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum GroupBackend {
+pub(crate) enum GroupBackend {
     #[default]
     Nccl,
     Gloo,
@@ -65,7 +65,7 @@ pub(super) enum GroupBackend {
 
 /// One broadcast from rank 0.
 #[derive(Serialize)]
-pub(super) struct Incoming {
+pub(crate) struct Incoming {
     pub name: String,
     /// As torch names it.
     pub dtype: String,

@@ -28,12 +28,12 @@ fn range(text: &str) -> Result<IpNet, &'static str> {
 }
 
 impl SenderConfig {
-    pub(super) fn timeout(&self) -> Duration {
+    pub(crate) fn timeout(&self) -> Duration {
         Duration::from_secs(self.weight_timeout_seconds.into())
     }
 
     /// The caller dials the result and never the name, which could resolve to another the next time.
-    pub(super) async fn resolve(&self, host: &str) -> Result<IpAddr, ApiError> {
+    pub(crate) async fn resolve(&self, host: &str) -> Result<IpAddr, ApiError> {
         let refuse = |problem: String| ApiError::bad_request("master_address", &problem);
         let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
         let found = lookup_host((bare, 0)).await;

@@ -4,6 +4,10 @@ BIN := $(VENV)/bin
 # One set of flags for every build, so that each reuses the last one's dependencies.
 CARGO_FLAGS := --locked --workspace --features rollick/cuda-emulator
 
+# A file stays on one worker, with its servers. Sorting files by their count of tests would leave
+# the slowest for last.
+PYTEST_WORKERS := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
 PINNED_NVRTC = $(shell sed -n 's/^nvidia-cuda-nvrtc==\([0-9]*\.[0-9]*\).*/\1/p' tests/requirements.txt)
 
 .PHONY: test browser develop package lint format gpu-bundle
@@ -26,7 +30,7 @@ test: lint develop browser $(VENV)/transformers4 $(VENV)/verl $(VENV)/nvrtc13.0
 		ROLLICK_TEST_MODEL=$$model ROLLICK_TEST_DEVICE=$$device \
 		cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights:: || exit; \
 	done; done
-	$(BIN)/pytest -m "not gpu and not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not gpu and not slow" $(PYTEST_WORKERS)
 
 # Makes `import rollick` in the venv find this tree and its debug build. With --all-targets, the
 # build shares every dependency with `cargo test`.

@@ -123,7 +123,13 @@ def test_scores_match_sampling_and_transformers(engine, folder):
         (["hi"], {"tools": [{}]}, ValueError, "only to chat"),
         ([[1]], {"top_p": 0}, ValueError, "top_p"),
         ([[1]], {"top_k": -2}, ValueError, "top_k"),
-        ([[1]], {"n": "2"}, TypeError, "n: invalid type"),
+        ([[1]], {"n": "2"}, TypeError, "n: invalid type.*u32$"),
+        ([[1]], {"n": -1}, ValueError, "n: invalid value"),
+        ([[1]], {"ignore_eos": None}, TypeError, "ignore_eos"),
+        ([[1]], {"stop": ["a", 1]}, TypeError, r"stop\[1\]"),
+        ([[1]], {"logit_bias": {1: "a"}}, TypeError, "logit_bias"),
+        ([[1]], {"logprobs_mode": "invalid type"}, ValueError, "logprobs_mode"),
+        ([[1]], {"routed_experts_prompt_start": 1}, ValueError, "with enable_return_routed"),
         ([[1]], {"temperature": float("nan")}, ValueError, "temperature must be finite"),
         ([[1]], {"logprobs_mode": "cooked"}, ValueError, "logprobs_mode"),
         ([[1]], {"cache_salt": ""}, ValueError, "cache_salt"),
@@ -153,6 +159,12 @@ def test_bad_input_is_named_and_nothing_runs(engine, prompts, arguments, error, 
 def test_bad_settings(folder, settings, error, message):
     with pytest.raises(error, match=message):
         Engine(folder, **settings)
+
+
+def test_a_users_text_that_looks_like_a_flag_is_quoted_as_it_is(folder):
+    name = "my --max-loras run"
+    with Engine(folder, enable_lora=True) as engine, pytest.raises(ValueError, match=name):
+        engine.unload_adapter(name)
 
 
 def test_settings_apply_and_warnings_are_logged(folder, caplog):

@@ -344,7 +344,7 @@ def test_a_rank_with_no_room_for_the_adapter_does_not_merge_alone(make):
     roll(trainer, TEXTS[:1])
     trainer.rollout_func.engine.unload_adapter("policy")
     trainer.rollout_func.engine.load_adapter("mine", trainer.model)
-    with pytest.raises(ValueError, match="max_loras"):
+    with pytest.raises(rollick.AdaptersFullError, match="max_loras"):
         roll(trainer, TEXTS[:1])
 
 

@@ -230,6 +230,14 @@ async def test_a_small_step_of_an_adapter_arrives(start, configure, folders):
         assert engine.adapters["policy"] == engine.load_adapter("exact", adapter, lora)
 
 
+@in_event_loop
+async def test_a_later_torch_file_with_other_weights_is_refused(start, folders, tmp_path):
+    folder = shutil.copytree(folders["start"], tmp_path / "model")
+    torch.save(load_model(folders["random"]).state_dict(), folder / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="pytorch_model.bin"):
+        await start(f"model.path={folder}")
+
+
 @pytest.mark.parametrize("rest", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @in_event_loop
 async def test_a_checkpoints_few_f32_tensors_stay_f32(start, configure, folders, tmp_path, rest):

@@ -32,7 +32,7 @@ pub(crate) struct App {
     pub controls: Controls,
     /// Adapters are loaded one at a time, which bounds their files in memory.
     pub loading: Arc<tokio::sync::Mutex<()>>,
-    /// Turns at the threads that may compile a grammar.
+    /// Turns at the threads that may compile a grammar, so that half stay free for other work.
     pub compiling: Arc<Semaphore>,
     warned: Mutex<HashSet<String>>,
 }

@@ -22,8 +22,10 @@ def load_engine(model_config: Any, settings: dict[str, Any]) -> Engine:
     `tokenizer_path`.
     """
     with tempfile.TemporaryDirectory(prefix="rollick-") as folder:
-        for file in _weight_files(model_config.local_path):
-            Path(folder, file.name).symlink_to(file.absolute())
+        files = _weight_files(model_config.local_path)
+        # The engine reads no .bin, but refuses one that may be the later save.
+        for file in *files, *files[0].parent.glob("*.bin"):
+            Path(folder, file.name).symlink_to(file.resolve())
         model_config.hf_config.to_json_file(f"{folder}/config.json", use_diff=False)
         if model_config.generation_config is not None:
             model_config.generation_config.to_json_file(f"{folder}/generation_config.json")

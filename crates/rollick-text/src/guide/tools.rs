@@ -61,19 +61,17 @@ pub fn tool_grammar(
     }
     let call = rules.add("", calls.join(" | "));
     let more = |next: String| if parallel { format!("({next})*") } else { String::new() };
-    let (opening, rest) = match format {
+    let rest = match format {
         ToolFormat::Hermes | ToolFormat::QwenXml => {
-            ("<tool_call>", format!(r#""\n" {call} "\n" {}"#, tag("</tool_call>")))
+            format!(r#""\n" {call} "\n" {}"#, tag("</tool_call>"))
         }
-        ToolFormat::Llama3 => {
-            ("<|python_tag|>", format!("{call} {}", more(format!(r#""; " {call}"#))))
+        ToolFormat::Llama3 => format!("{call} {}", more(format!(r#""; " {call}"#))),
+        ToolFormat::MistralList => {
+            format!(r#"{SPACE} "[" {call} {} "]""#, more(format!(r#"", " {call}"#)))
         }
-        ToolFormat::MistralList => (
-            "[TOOL_CALLS]",
-            format!(r#"{SPACE} "[" {call} {} "]""#, more(format!(r#"", " {call}"#))),
-        ),
-        ToolFormat::MistralArgs => ("[TOOL_CALLS]", call),
+        ToolFormat::MistralArgs => call,
     };
+    let opening = format.opening();
     let (open, rest) = (tag(opening), rules.add("", rest));
     let only_calls = match format {
         ToolFormat::Llama3 => format!("{SPACE} {open}? {rest}"),

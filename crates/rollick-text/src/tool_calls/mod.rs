@@ -43,6 +43,10 @@ impl ToolFormat {
         }
     }
 
+    pub(crate) fn opening(self) -> &'static str {
+        self.grammar().0
+    }
+
     /// The tag that opens a call, and what follows it.
     fn grammar(self) -> (&'static str, &'static [Part]) {
         use Part::{Closing, Json, Name, Parameters, Tag};

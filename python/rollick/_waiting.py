@@ -44,26 +44,26 @@ class _Listener:
     """Serves all the waits of one loop with one socket pair, for as long as there are any."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._bell, self._tickets = loop, Bell(), itertools.count()
+        self._loop, self._bell, self._wait_ids = loop, Bell(), itertools.count()
         self._waiting: dict[int, asyncio.Future[None]] = {}
         loop.add_reader(self._bell.fileno(), self._answer)
         _listeners[loop] = self
 
     async def wait(self, batch: Batch, wakes: int) -> None:
-        ticket = next(self._tickets)
-        self._waiting[ticket] = self._loop.create_future()
+        wait_id = next(self._wait_ids)
+        self._waiting[wait_id] = self._loop.create_future()
         try:
-            batch.listen(wakes, self._bell, ticket)
-            await self._waiting[ticket]
+            batch.listen(wakes, self._bell, wait_id)
+            await self._waiting[wait_id]
         finally:
-            del self._waiting[ticket]
+            del self._waiting[wait_id]
             if not self._waiting:
                 self._loop.remove_reader(self._bell.fileno())
                 _listeners.pop(self._loop, None)
 
     def _answer(self) -> None:
-        for ticket in self._bell.answer():
-            if (future := self._waiting.get(ticket)) and not future.done():
+        for wait_id in self._bell.answer():
+            if (future := self._waiting.get(wait_id)) and not future.done():
                 future.set_result(None)
 
 

@@ -118,11 +118,15 @@ def test_shards_are_fetched_by_the_index(hub, files, tmp_path):
     [
         ("pytorch_model.bin", 0),
         ("model-00001-of-00001.safetensors", 0),
+        ("indexed.safetensors", 2),
         ("adapter_model.safetensors", 2),
     ],
 )
 def test_the_order_in_which_files_arrived_decides_nothing(hub, files, name, status, lateness):
-    hub.push(files | {name: b"other weights"})
+    others = {name: b"other weights"}
+    if name.startswith("indexed"):
+        others[f"{WEIGHTS}.index.json"] = json.dumps({"weight_map": {"a": name}}).encode()
+    hub.push(files | others)
     snapshot = Path(snapshot_download(NAME, **hub.python))
     os.utime(snapshot / name, ns=((snapshot / WEIGHTS).stat().st_mtime_ns + lateness * 10**9,) * 2)
     ran = sample()

@@ -530,6 +530,7 @@ def test_a_stop_string_ends_a_sample(make):
         ({"generation_kwargs": {"stop": "a", "include_stop_str_in_output": True}}, []),
         ({"generation_kwargs": {"stop": "a"}, "mask_truncated_completions": True}, ["truncated"]),
         ({"top_p": 0.9}, ["whole vocabulary"]),
+        ({"top_k": 5}, ["whole vocabulary"]),
     ],
 )
 def test_settings_that_change_the_loss_get_one_warning(make, caplog, config, words):

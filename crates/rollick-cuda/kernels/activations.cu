@@ -40,7 +40,7 @@ struct Stream {
 };
 
 // The rows of one block of a product: a run of the operand's entries.
-struct Group {
+struct RowGroup {
     u32 expert;
     u32 first;
     u32 count;
@@ -59,7 +59,7 @@ struct Operand {
     const Vec4* input;     // [row][inputs] bf16
     const float* squares;  // Null if the input is not to be normed.
     const u32* entries;    // Null for 0, 1, 2 and so on.
-    const Group* groups;   // Null but for experts, whose results go to the rows of their entries.
+    const RowGroup* groups;   // Null but for experts, whose results go to the rows of their entries.
     u32 count;
     u32 inputs;
     u32 entries_per_row;
@@ -69,20 +69,20 @@ struct Operand {
     float scale;
     u32 tile_rows;
 
-    DEVICE Group group(u32 index) const {
+    DEVICE RowGroup group(u32 index) const {
         if (groups) return groups[index];
-        return Group{0, index * tile_rows, min(tile_rows, count - index * tile_rows)};
+        return RowGroup{0, index * tile_rows, min(tile_rows, count - index * tile_rows)};
     }
 
     // Rows past a group's end repeat its last.
-    DEVICE u32 entry(Group group, u32 i) const {
+    DEVICE u32 entry(RowGroup group, u32 i) const {
         i = group.first + min(i, group.count - 1);
         return entries ? entries[i] : i;
     }
 
-    DEVICE u32 input_row(Group group, u32 i) const { return entry(group, i) / entries_per_input; }
+    DEVICE u32 input_row(RowGroup group, u32 i) const { return entry(group, i) / entries_per_input; }
 
-    DEVICE TileRow describe(Group group, u32 i) const {
+    DEVICE TileRow describe(RowGroup group, u32 i) const {
         const u32 own = entry(group, i), index = own / entries_per_row, tiles = inputs / TILE;
         const Row& row = rows[index];
         float factor = scale;

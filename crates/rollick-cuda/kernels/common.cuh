@@ -139,11 +139,11 @@ template <class T> DEVICE T warp_scan(T value) {
 }
 
 // True in the last of `blocks` blocks to call this, which may then `load_coherent` what the others
-// wrote before their calls. No block waits for another. The ticket is zero before and afterwards.
-DEVICE bool is_last_to_arrive(u32* ticket, u32 blocks) {
+// wrote before their calls. No block waits for another. The count is zero before and afterwards.
+DEVICE bool is_last_to_arrive(u32* arrival_count, u32 blocks) {
     fence();
     __syncthreads();
-    const bool last = threadIdx.x == 0 && atomic_add(ticket, 1) == blocks - 1;
-    if (last) *ticket = 0, fence();
+    const bool last = threadIdx.x == 0 && atomic_add(arrival_count, 1) == blocks - 1;
+    if (last) *arrival_count = 0, fence();
     return any_in_block(last);
 }

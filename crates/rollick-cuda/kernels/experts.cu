@@ -8,8 +8,8 @@ struct RouteParams {
     float* weights;       // [row][top_k + 1], by rising id and then the shared one.
     u32* counts;          // [expert], and zero between launches.
     u32* entries;         // [expert][row_count]
-    Group* groups;
-    u32* ticket;
+    RowGroup* groups;
+    u32* arrival_count;
     u16* routes;  // [step][row][routes_stride], from this layer on. May be null.
     u32 row_count;
     u32 stride;
@@ -66,17 +66,17 @@ DEVICE void make_groups(const RouteParams& p) {
     for (u32 first = 0; first < p.experts; first += WARP) {
         const u32 id = first + lane, count = id < p.experts ? load_coherent(p.counts + id) : 0;
         const u32 tiles = (count + p.tile_rows - 1) / p.tile_rows;
-        Group* next = p.groups + made + warp_scan(tiles) - tiles;
+        RowGroup* next = p.groups + made + warp_scan(tiles) - tiles;
         for (u32 done = 0; done < count; done += p.tile_rows)
-            *next++ = Group{id, id * p.row_count + done, min(p.tile_rows, count - done)};
+            *next++ = RowGroup{id, id * p.row_count + done, min(p.tile_rows, count - done)};
         if (count) p.counts[id] = 0;
         made += warp_reduce<WARP>(tiles, Sum{});
     }
-    for (u32 i = made + lane; i < p.group_count; i += WARP) p.groups[i] = Group{};
+    for (u32 i = made + lane; i < p.group_count; i += WARP) p.groups[i] = RowGroup{};
 }
 
 KERNEL(route, RouteParams, 128) {
     const u32 row = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
     if (row < p.row_count && p.rows[row].is_live()) choose_experts(p, row);
-    if (is_last_to_arrive(p.ticket, gridDim.x) && threadIdx.x < WARP) make_groups(p);
+    if (is_last_to_arrive(p.arrival_count, gridDim.x) && threadIdx.x < WARP) make_groups(p);
 }

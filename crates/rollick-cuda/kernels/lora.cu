@@ -57,7 +57,7 @@ KERNEL(lora_reduce, ReduceParams, 256) {
     const Operand& operand = p.operand;
     const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, steps = operand.inputs / 16;
     const u32 strips = operand.tile_rows / 16, first = blockIdx.x % strips * 16;
-    const Group group = operand.group(blockIdx.x / strips);
+    const RowGroup group = operand.group(blockIdx.x / strips);
     if (first >= group.count) return;
     if (threadIdx.x < 16) scratch.rows[threadIdx.x] = operand.describe(group, first + threadIdx.x);
     __syncthreads();
@@ -90,7 +90,7 @@ KERNEL(lora_reduce, ReduceParams, 256) {
 }
 
 // Adds the adapters' terms to a block's tile of results.
-DEVICE void lora_expand(const Lora& lora, Group group, u32 tile, const TileRow* rows,
+DEVICE void lora_expand(const Lora& lora, RowGroup group, u32 tile, const TileRow* rows,
                         ResultRow* results) {
     constexpr u32 ACROSS = TILE / 16;
     const u32 lane = threadIdx.x % WARP, squares = (group.count + 15) / 16 * ACROSS;

@@ -14,7 +14,7 @@ struct MatmulParams {
     const float* bias;    // May be null.
     void* out;            // For STORE and the gates.
     Float4* partials;     // Where the blocks of a tile leave their slices.
-    u32* tickets;
+    u32* arrival_counts;
     u64 expert_bytes;  // From one expert's weights and bias to the next's.
     u32 out_stride;
     u32 mode;
@@ -102,7 +102,7 @@ DEVICE bool join_slices(const MatmulParams& p, bool has_rows, float (&totals)[SQ
             x[0] = x[1] = x[2] = x[3] = 0.0f;
         }
     }
-    if (!is_last_to_arrive(p.tickets + tile, blocks)) return false;
+    if (!is_last_to_arrive(p.arrival_counts + tile, blocks)) return false;
     for (u32 from = 0; has_rows && from < blocks; from++) {
         UNROLL
         for (u32 i = 0; i < 2 * SQUARES; i++) {
@@ -123,7 +123,7 @@ template <u32 WARPS_M, u32 M, u32 STAGES, bool SLICED> DEVICE void matmul(const 
     constexpr u32 STAGE = WEIGHTS + ROWS * ROW_CHUNKS, ROW_ROUNDS = ROWS * ROW_CHUNKS / THREADS;
     const Operand& operand = p.operand;
     // Blocks that run together share their weights, which are the larger operand.
-    const Group group = operand.group(blockIdx.x);
+    const RowGroup group = operand.group(blockIdx.x);
     if (group.count == 0) return;
     const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const u32 warp_row = warp / WARPS_N * M * 16, warp_fragment = warp % WARPS_N * N;

@@ -43,11 +43,11 @@ DEVICE void clear_bins() {
 
 // Gives the last of a row's blocks the sums of all their bins. False in the others. `pool` is zero
 // before and afterwards.
-DEVICE bool pool_bins(u64* pool, u32* ticket, u32 blocks) {
+DEVICE bool pool_bins(u64* pool, u32* arrival_count, u32 blocks) {
     for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x) {
         if (bin_at(bin)) atomic_add(pool + bin, bin_at(bin));
     }
-    if (!is_last_to_arrive(ticket, blocks)) return false;
+    if (!is_last_to_arrive(arrival_count, blocks)) return false;
     UNROLL_BY_4
     for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x)
         set_bin(bin, load_coherent(pool + bin));

@@ -29,7 +29,7 @@ struct SelectParams {
     u32* records;
     Progress* progress;
     u64* pools;  // [block][BINS]
-    u32* tickets;
+    u32* arrival_counts;
     u32 vocab_size;
     u32 stride;
     u32 is_first_launch;
@@ -293,7 +293,7 @@ KERNEL(select_tokens, SelectParams, 512) {
         selector.make_pass(share);
         __syncthreads();
         u64* pool = p.pools + blockIdx.x * BINS;
-        if (share.parts > 1 && !pool_bins(pool, p.tickets + blockIdx.x, share.parts)) return;
+        if (share.parts > 1 && !pool_bins(pool, p.arrival_counts + blockIdx.x, share.parts)) return;
         selector.conclude(share.parts);
         share = Share{0, 1};
         if (p.is_last_launch) continue;

@@ -8,7 +8,7 @@ use crate::adapters::reduced_width;
 use crate::allocator::Allocator;
 use crate::gpu::DevicePtr;
 use crate::kv_cache::{KvCache, StateLayout};
-use crate::layout::{Group, LogitRow, Row, Span, TILE, Task, padded};
+use crate::layout::{LogitRow, Row, RowGroup, Span, TILE, Task, padded};
 use crate::records::record_words;
 use crate::slots::Slots;
 use crate::step::{POOL_BYTES, PROGRESS_BYTES};
@@ -84,7 +84,7 @@ pub(crate) struct Buffers {
     pub partial_masses: DevicePtr,
     pub slices: DevicePtr,
     /// One for each multiprocessor, and zero between launches.
-    pub tickets: DevicePtr,
+    pub arrival_counts: DevicePtr,
 
     pub logit_rows: usize,
     pub logits: DevicePtr,
@@ -121,7 +121,7 @@ impl ExpertBuffers {
             weights: buffer(memory, rows, 4 * (spec.top_k + 1))?,
             counts: buffer(memory, spec.count, 4)?,
             entries: buffer(memory, spec.count, 4 * rows)?,
-            groups: buffer(memory, rows * spec.top_k, size_of::<Group>())?,
+            groups: buffer(memory, rows * spec.top_k, size_of::<RowGroup>())?,
             gated: buffer(memory, rows * spec.top_k, 2 * padded(spec.expert.width))?,
             results: buffer(memory, rows * spec.top_k, 4 * padded(model.hidden_size))?,
             routes: buffer(memory, routed_rows, 2 * routes_per_row)?,
@@ -212,7 +212,7 @@ impl Buffers {
             partial_masses: buffer(memory, partials, 8 * model.num_heads)?,
             slices: memory
                 .alloc("activations", multiprocessors * SLICE_BYTES_PER_MULTIPROCESSOR)?,
-            tickets: buffer(memory, multiprocessors, 4)?,
+            arrival_counts: buffer(memory, multiprocessors, 4)?,
             logit_rows,
             logits: buffer(memory, logit_rows, 4 * vocab)?,
             edited_logits: buffer(memory, logit_rows.min(config.max_decode_rows()), 4 * vocab)?,

@@ -17,7 +17,7 @@ mirror! {
     struct Row { slot, token: i32; position, table, state, earlier, partials, adapter, step, place: u32; }
     struct Span { first, count: u32; }
     struct Task { first, count, segment: u32; }
-    struct Group { expert, first, count: u32; }
+    struct RowGroup { expert, first, count: u32; }
     struct LowRank { a, b, fragments, unused: u32; }
     struct LogitRow {
         row, kind, target, top_logprobs, record, record_words, chain, depth: u32;
@@ -66,7 +66,7 @@ mirror! {
         lora: Lora;
         stream: Stream;
         rope: Rope;
-        weights, bias, out, partials, tickets: DevicePtr;
+        weights, bias, out, partials, arrival_counts: DevicePtr;
         expert_bytes: u64;
         out_stride, mode, slice_stages, blocks_per_tile: u32;
     }
@@ -79,7 +79,7 @@ mirror! {
         unused: u32;
     }
     struct RouteParams {
-        rows, logits, weights, counts, entries, groups, ticket, routes: DevicePtr;
+        rows, logits, weights, counts, entries, groups, arrival_count, routes: DevicePtr;
         row_count, stride, experts, top_k, normalize, routes_stride, tile_rows, group_count: u32;
     }
     struct DeltaParams {
@@ -89,7 +89,7 @@ mirror! {
         eps: f32;
     }
     struct SelectParams {
-        outputs, rows, slots, marks, bias, lists, logits, edited, records, progress, pools, tickets: DevicePtr;
+        outputs, rows, slots, marks, bias, lists, logits, edited, records, progress, pools, arrival_counts: DevicePtr;
         vocab_size, stride, is_first_launch, is_last_launch: u32;
     }
     struct CeilingParams { buffer: DevicePtr; vectors, rounds: u32; }

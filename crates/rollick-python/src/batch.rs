@@ -125,8 +125,8 @@ impl Batch {
     }
 
     /// Rings `bell` once, when there may be more to take.
-    fn listen(&self, wakes: u64, bell: &Bell, ticket: u64) -> PyResult<()> {
-        self.0.get()?.waiters.listen(wakes, bell, ticket);
+    fn listen(&self, wakes: u64, bell: &Bell, wait_id: u64) -> PyResult<()> {
+        self.0.get()?.waiters.listen(wakes, bell, wait_id);
         Ok(())
     }
 

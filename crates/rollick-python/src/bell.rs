@@ -14,21 +14,21 @@ use pyo3::prelude::*;
 struct Sockets {
     writer: UnixStream,
     reader: UnixStream,
-    tickets: Mutex<Vec<u64>>,
+    wait_ids: Mutex<Vec<u64>>,
 }
 
 impl Sockets {
-    fn ring(&self, ticket: u64) {
-        let mut tickets = lock(&self.tickets);
-        if tickets.is_empty() {
+    fn ring(&self, wait_id: u64) {
+        let mut wait_ids = lock(&self.wait_ids);
+        if wait_ids.is_empty() {
             // It holds at most this one byte, so the write cannot fail for want of room.
             _ = (&self.writer).write(&[0]);
         }
-        tickets.push(ticket);
+        wait_ids.push(wait_id);
     }
 }
 
-/// One file descriptor for all the waits of an event loop. Each wait has a ticket.
+/// One file descriptor for all the waits of an event loop. Each wait has an id.
 #[pyclass(frozen, module = "rollick._native")]
 pub struct Bell(Arc<Sockets>);
 
@@ -38,19 +38,19 @@ impl Bell {
     fn new() -> io::Result<Self> {
         let (writer, reader) = UnixStream::pair()?;
         reader.set_nonblocking(true)?;
-        Ok(Self(Arc::new(Sockets { writer, reader, tickets: Mutex::default() })))
+        Ok(Self(Arc::new(Sockets { writer, reader, wait_ids: Mutex::default() })))
     }
 
-    /// Readable while `answer` has tickets to give.
+    /// Readable while `answer` has ids to give.
     fn fileno(&self) -> RawFd {
         self.0.reader.as_raw_fd()
     }
 
-    /// The tickets that have rung since the last call.
+    /// The ids of the waits that have rung since the last call.
     fn answer(&self) -> Vec<u64> {
-        let mut tickets = lock(&self.0.tickets);
+        let mut wait_ids = lock(&self.0.wait_ids);
         _ = (&self.0.reader).read(&mut [0]);
-        mem::take(&mut tickets)
+        mem::take(&mut wait_ids)
     }
 }
 
@@ -77,12 +77,12 @@ impl Waiters {
         drop(self.woken.wait_timeout_while(lock(&self.state), timeout, |s| s.wakes == seen));
     }
 
-    pub fn listen(&self, seen: u64, bell: &Bell, ticket: u64) {
+    pub fn listen(&self, seen: u64, bell: &Bell, wait_id: u64) {
         let mut state = lock(&self.state);
         if state.wakes == seen {
-            state.bells.push((Arc::downgrade(&bell.0), ticket));
+            state.bells.push((Arc::downgrade(&bell.0), wait_id));
         } else {
-            bell.0.ring(ticket);
+            bell.0.ring(wait_id);
         }
     }
 }
@@ -91,8 +91,8 @@ impl Wake for Waiters {
     fn wake(self: Arc<Self>) {
         let mut state = lock(&self.state);
         state.wakes += 1;
-        for (bell, ticket) in state.bells.drain(..) {
-            bell.upgrade().inspect(|bell| bell.ring(ticket));
+        for (bell, wait_id) in state.bells.drain(..) {
+            bell.upgrade().inspect(|bell| bell.ring(wait_id));
         }
         self.woken.notify_all();
     }

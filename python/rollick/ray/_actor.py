@@ -91,7 +91,7 @@ class Ended:
 
 @dataclass
 class Progress:
-    """What has happened since the last exchange, by ticket."""
+    """What has happened since the last exchange, by serial."""
 
     samples: dict[int, list[Completion]] = field(default_factory=dict)
     endings: dict[int, Ended | Exception] = field(default_factory=dict)
@@ -173,8 +173,8 @@ class EngineActor:
         # Without the pause, an engine that lacks its weights would refuse a job that is to abort.
         with self._paused() if aborts & jobs.keys() else contextlib.nullcontext():
             self._submit(jobs)
-            for ticket in aborts & self._open.keys():
-                self._open[ticket].handle.abort()
+            for serial in aborts & self._open.keys():
+                self._open[serial].handle.abort()
         if tasks := [one.task for one in self._open.values()]:
             done, _ = self._loop.run_until_complete(asyncio.wait(tasks, timeout=EXCHANGE_S))
             for task in done:
@@ -202,7 +202,7 @@ class EngineActor:
 
     def _submit(self, jobs: dict[int, Job]) -> None:
         step, samples = _steps(self._engine.stats), 0
-        for ticket, job in jobs.items():
+        for serial, job in jobs.items():
             try:
                 chat, options = pickle.loads(job.options)
                 [prompt] = encode_each(
@@ -211,28 +211,28 @@ class EngineActor:
                 handle = self._engine._submit(prompt, job.params, {}, index=job.index, **options)
             except Exception as error:
                 # Whatever one caller's input raises, the requests of the others go on.
-                self._progress.endings[ticket] = _plain(error)
+                self._progress.endings[serial] = _plain(error)
                 continue
-            task = self._loop.create_task(self._follow(ticket, job.index, handle))
-            self._open[ticket] = _Open(handle, job.params.n, task)
+            task = self._loop.create_task(self._follow(serial, job.index, handle))
+            self._open[serial] = _Open(handle, job.params.n, task)
             samples += job.params.n
         if samples:
             self._recent.append((step, samples))
 
-    def _follow(self, ticket: int, index: int, handle: RequestHandle) -> Coroutine[Any, Any, None]:
+    def _follow(self, serial: int, index: int, handle: RequestHandle) -> Coroutine[Any, Any, None]:
         # Not a method: Ray runs the calls of a class with any async one concurrently.
         async def follow() -> None:
             ending: Ended | Exception
             try:
                 async for sample in handle:
-                    self._progress.samples.setdefault(ticket, []).append(sample)
+                    self._progress.samples.setdefault(serial, []).append(sample)
                 output = await handle
                 rest = dataclasses.replace(output, index=index, completions=[])
                 ending = Ended(rest, [sample.seed for sample in output.completions])
             except EngineError as error:
                 ending = error
-            del self._open[ticket]
-            self._progress.endings[ticket] = ending
+            del self._open[serial]
+            self._progress.endings[serial] = ending
 
         return follow()
 

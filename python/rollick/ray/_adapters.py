@@ -11,6 +11,7 @@ import ray
 
 from .._adapters import folder_of, tensors_of
 from .._engine import Engine
+from .._native import AdaptersFullError
 from . import _weights
 
 # The engine refuses an adapter_model.bin that is the later save, so the copies keep their times.
@@ -59,4 +60,5 @@ def load(engine: Engine, name: str, adapter: StoredAdapter) -> None:
             engine.load_adapter(name, folder)
         except ValueError as error:
             # The user has never seen this copy's path.
-            raise type(error)(str(error).replace(folder, adapter.path)) from None
+            kind = AdaptersFullError if isinstance(error, AdaptersFullError) else ValueError
+            raise kind(str(error).replace(folder, adapter.path)) from None

@@ -26,7 +26,7 @@ class _Share:
 class Dispatch:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        # A heap, by priority and ticket.
+        # A heap, by priority and serial.
         self._queue: list[tuple[int, int, Request]] = []
         self._shares: dict[Member, _Share] = {}
         self._endings: dict[Request, Ended | BaseException] = {}
@@ -66,11 +66,11 @@ class Dispatch:
         def assign(request: Request) -> None:
             member = min(new, key=fill)
             new[member].append(request)
-            shares[member].requests[request.ticket] = request
+            shares[member].requests[request.serial] = request
             shares[member].load += request.job.params.n
 
         for request in aborted:
-            if any(request.ticket in share.requests for share in shares.values()):
+            if any(request.serial in share.requests for share in shares.values()):
                 continue
             if request.dropped:
                 self._endings[request] = EngineError("the request was dropped")
@@ -82,8 +82,8 @@ class Dispatch:
                 assign(request)
         for member, requests in new.items():
             if (share := shares[member]).requests:
-                jobs = {request.ticket: request.job for request in requests}
-                aborts = {ticket for ticket, one in share.requests.items() if one.aborted}
+                jobs = {request.serial: request.job for request in requests}
+                aborts = {serial for serial, one in share.requests.items() if one.aborted}
                 share.call = member.actor.exchange.remote(jobs, aborts)
                 self._shares[member] = share
 
@@ -93,17 +93,17 @@ class Dispatch:
             self._requeue(member, result.cause)
             return
         share = self._shares[member]
-        for ticket, samples in result.samples.items():
-            share.requests[ticket].add(samples)
-        for ticket, ending in result.endings.items():
-            self._endings[share.requests.pop(ticket)] = ending
+        for serial, samples in result.samples.items():
+            share.requests[serial].add(samples)
+        for serial, ending in result.endings.items():
+            self._endings[share.requests.pop(serial)] = ending
         share.load, share.call = result.load, None
         if not share.requests:
             del self._shares[member]
 
     def _enqueue(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            heapq.heappush(self._queue, (request.call.priority, request.ticket, request))
+            heapq.heappush(self._queue, (request.call.priority, request.serial, request))
 
     def _requeue(self, member: Member, cause: BaseException | None) -> None:
         tries, spent = self._fleet.max_retries + 1, defaultdict[Call, list[Request]](list)

@@ -37,7 +37,7 @@ class Call:
 class Request:
     call: Call
     job: Job
-    ticket: int = 0
+    serial: int = 0
     """Its place among all the pool's requests and turns."""
     aborted: bool = False
     dropped: bool = False

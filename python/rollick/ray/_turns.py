@@ -40,9 +40,9 @@ def no(_: Call) -> bool:
 
 @dataclass(eq=False)
 class _Turn:
-    ticket: int
+    serial: int
     is_due: Callable[[int], bool]
-    """Takes the ticket."""
+    """Takes the serial."""
     is_change: bool
 
 
@@ -51,11 +51,11 @@ class Turns:
         self._fleet = fleet
         self._closed = False
         self._changed = threading.Condition()
-        self._tickets = itertools.count()
+        self._serials = itertools.count()
         # Those that wait and the one that has the fleet, oldest first.
         self._turns: list[_Turn] = []
         self._holder: _Turn | None = None
-        # By ticket, oldest first: every request that is not over, and those that are deferred.
+        # By serial, oldest first: every request that is not over, and those that are deferred.
         self._open: dict[int, Request] = {}
         self._deferred: dict[int, Request] = {}
         # For the next round.
@@ -79,8 +79,8 @@ class Turns:
             if self not in _serving:
                 threading.Thread(target=self._serve, name="rollick-pool", daemon=True).start()
             for request in requests:
-                request.ticket = next(self._tickets)
-                self._open[request.ticket] = self._deferred[request.ticket] = request
+                request.serial = next(self._serials)
+                self._open[request.serial] = self._deferred[request.serial] = request
             if not is_deferred:
                 self._admit()
             self._changed.notify_all()
@@ -89,7 +89,7 @@ class Turns:
         """The garbage collector may call this in the middle of any other method."""
         with self._changed:
             for request in requests:
-                if self._open.get(request.ticket) is request:
+                if self._open.get(request.serial) is request:
                     request.dropped |= drop
                     self._aborts.append(request)
                     self._changed.notify_all()
@@ -119,12 +119,12 @@ class Turns:
         It gives the fleet, and whether any is being kept.
         """
 
-        def is_due(ticket: int) -> bool:
-            return self._is_halted() or not self._any_before(ticket, waits_for)
+        def is_due(serial: int) -> bool:
+            return self._is_halted() or not self._any_before(serial, waits_for)
 
-        with self._turn(is_due) as ticket:
+        with self._turn(is_due) as serial:
             with self._changed:
-                is_kept = self._any_before(ticket, waits_for)
+                is_kept = self._any_before(serial, waits_for)
             yield self.fleet, is_kept
 
     @contextlib.contextmanager
@@ -133,7 +133,7 @@ class Turns:
         if mode not in get_args(PauseMode):
             raise ValueError(f"mode must be abort, wait or keep, got {mode!r}")
         if mode == "abort":
-            with self._turn(lambda ticket: not self._any_before(ticket, every), aborts=True):
+            with self._turn(lambda serial: not self._any_before(serial, every), aborts=True):
                 yield self.fleet, False
         else:
             with self.change(every if mode == "wait" else no) as turn:
@@ -144,19 +144,19 @@ class Turns:
         self, is_due: Callable[[int], bool], is_change: bool = True, aborts: bool = False
     ) -> Iterator[int]:
         def is_next() -> bool:
-            due = (one for one in self._turns if self._closed or one.is_due(one.ticket))
+            due = (one for one in self._turns if self._closed or one.is_due(one.serial))
             return self._holder is None and next(due, None) is turn
 
         turn = _Turn(0, is_due, is_change)
         try:
             with self._changed:
-                turn.ticket = next(self._tickets)
+                turn.serial = next(self._serials)
                 self._turns.append(turn)
                 if aborts:
                     self.abort(self._open.values(), False)
                 self._changed.wait_for(is_next)
                 self._holder = turn
-            yield turn.ticket
+            yield turn.serial
         finally:
             with self._changed:
                 self._turns = [one for one in self._turns if one is not turn]
@@ -166,24 +166,24 @@ class Turns:
                     self._admit()
                 self._changed.notify_all()
 
-    def _any_before(self, ticket: int, counts: Callable[[Call], bool]) -> bool:
-        earlier = itertools.takewhile(lambda one: one.ticket < ticket, self._open.values())
+    def _any_before(self, serial: int, counts: Callable[[Call], bool]) -> bool:
+        earlier = itertools.takewhile(lambda one: one.serial < serial, self._open.values())
         return any(counts(request.call) for request in earlier)
 
     def _admit(self) -> None:
         """Starts or refuses the deferred requests that no change comes before."""
-        limit = next((turn.ticket for turn in self._turns if turn.is_change), math.inf)
-        free = list(itertools.takewhile(lambda one: one.ticket < limit, self._deferred.values()))
+        limit = next((turn.serial for turn in self._turns if turn.is_change), math.inf)
+        free = list(itertools.takewhile(lambda one: one.serial < limit, self._deferred.values()))
         if refusal := self._refusal():
             self._end(dict.fromkeys(free, EngineError(refusal)))
         else:
-            self._admitted += [self._deferred.pop(request.ticket) for request in free]
+            self._admitted += [self._deferred.pop(request.serial) for request in free]
 
     def _end(self, endings: dict[Request, Ended | BaseException]) -> None:
         for request, ending in endings.items():
-            del self._open[request.ticket]
-            self._deferred.pop(request.ticket, None)
-            self._aborted.pop(request.ticket, None)
+            del self._open[request.serial]
+            self._deferred.pop(request.serial, None)
+            self._aborted.pop(request.serial, None)
             request.end(ending)
 
     def _serve(self) -> None:
@@ -223,9 +223,9 @@ class Turns:
 
     def _note_aborts(self) -> None:
         while self._aborts:
-            if (request := self._aborts.popleft()).ticket in self._open:
-                request.aborted, self._aborted[request.ticket] = True, request
-                self._deferred.pop(request.ticket, None)
+            if (request := self._aborts.popleft()).serial in self._open:
+                request.aborted, self._aborted[request.serial] = True, request
+                self._deferred.pop(request.serial, None)
 
     def _is_halted(self) -> bool:
         state = self._fleet.state

@@ -1,6 +1,6 @@
 //! Puts a product's input into the form that its matrices take.
 
-use super::Group;
+use super::RowGroup;
 use super::strassen::{self, Shape, Sums};
 use crate::matrix::{Format, Matrix};
 use crate::memory::{Grid, Split};
@@ -32,11 +32,11 @@ impl Room {
         &'a mut self,
         s: S,
         pool: &mut Pool,
-        groups: &[Group],
+        groups: &[RowGroup],
         (input, sources): (&'a Grid, Option<&[usize]>),
     ) -> Option<Prepared<'a>> {
         let Self { rounded, sums } = self;
-        let Group { matrix: first, .. } = groups.first()?;
+        let RowGroup { matrix: first, .. } = groups.first()?;
         if let Format::Float(_) = first.format {
             let (input_stride, input) = (input.width() * LANES, input.all().as_flattened());
             return Some(Prepared { input, input_stride, strassen: None });
@@ -98,10 +98,10 @@ pub(super) fn row_words(matrix: &Matrix) -> usize {
 /// `None` unless the product goes through strassen.rs.
 pub(super) fn strassen_shape<S: Simd>(
     s: S,
-    groups: &[Group],
+    groups: &[RowGroup],
     sources: Option<&[usize]>,
 ) -> Option<Shape> {
-    let ([Group { matrix, rows }], None) = (groups, sources) else { return None };
+    let ([RowGroup { matrix, rows }], None) = (groups, sources) else { return None };
     let pays = S::STRASSEN && !s.has_vnni() && rows.len() >= STRASSEN_ROWS;
     let can =
         matrix.format == Format::Pairs && rows.start == 0 && strassen::can_halve(matrix.inputs);

@@ -45,7 +45,7 @@ pub(crate) enum Epilogue {
 }
 
 /// Consecutive rows of a product's output, and the matrix that gives them.
-pub(crate) struct Group<'a> {
+pub(crate) struct RowGroup<'a> {
     pub matrix: &'a Matrix,
     pub rows: Range<usize>,
 }
@@ -55,7 +55,7 @@ pub(crate) struct Group<'a> {
 pub(crate) fn multiply<S: Simd>(
     s: S,
     pool: &mut Pool,
-    groups: &[Group],
+    groups: &[RowGroup],
     (input, sources): (&Grid, Option<&[usize]>),
     room: &mut Room,
     terms: Option<&Terms>,
@@ -68,7 +68,7 @@ pub(crate) fn multiply<S: Simd>(
     };
     let (out, mut items) = (out.split(), 0);
     let mut products = Vec::with_capacity(groups.len());
-    for &Group { matrix, ref rows } in groups {
+    for &RowGroup { matrix, ref rows } in groups {
         let (first_row, rows) = (rows.start, rows.len());
         let block_rows =
             (ROW_BLOCK_BYTES / row_words(matrix) / size_of::<f32>()).max(MIN_BLOCK_ROWS);

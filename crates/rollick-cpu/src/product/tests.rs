@@ -5,7 +5,7 @@ use rollick_model::{Activation, DType, Model};
 use serde_json::json;
 
 use super::input::strassen_shape;
-use super::{Epilogue, Group, Room, multiply};
+use super::{Epilogue, Room, RowGroup, multiply};
 use crate::Precision;
 use crate::matrix::Matrix;
 use crate::memory::Arena;
@@ -59,10 +59,10 @@ fn assert_rows_are_as_alone<S: Simd>(
         together.row_mut(row).as_flattened_mut().fill_with(|| rng.f32());
         alone.row_mut(row).copy_from_slice(together.row(row));
     }
-    let all = [Group { matrix, rows: 0..rows }];
+    let all = [RowGroup { matrix, rows: 0..rows }];
     assert_eq!(strassen_shape(s, &all, None).is_some(), S::STRASSEN && !s.has_vnni());
     multiply(s, pool, &all, (&input, None), &mut room, None, (epilogue, &mut together));
-    let each = Vec::from_iter((0..rows).map(|row| Group { matrix, rows: row..row + 1 }));
+    let each = Vec::from_iter((0..rows).map(|row| RowGroup { matrix, rows: row..row + 1 }));
     multiply(s, pool, &each, (&input, None), &mut room, None, (epilogue, &mut alone));
     for row in 0..rows {
         let [together, alone] = [&together, &alone].map(|grid| {

@@ -10,7 +10,7 @@ use super::workspace::Row;
 use crate::lora::{Adapter, Terms};
 use crate::memory::Grid;
 use crate::pool::Pool;
-use crate::product::{Epilogue, Group, Room, multiply};
+use crate::product::{Epilogue, Room, RowGroup, multiply};
 use crate::simd::Simd;
 
 pub(super) struct Linears<'a> {
@@ -69,7 +69,7 @@ impl<'a> Linears<'a> {
             factors.extend(rows.clone().map(|row| adapter(row)?[*id].as_ref()));
         }
         let terms = Terms::reduce(s, pool, factors, input);
-        let group = |(id, rows): &(LinearId, Range<usize>)| Group {
+        let group = |(id, rows): &(LinearId, Range<usize>)| RowGroup {
             matrix: &self.weights[*id],
             rows: rows.clone(),
         };

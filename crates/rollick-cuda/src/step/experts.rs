@@ -24,7 +24,7 @@ impl Step<'_> {
             counts,
             entries,
             groups,
-            ticket: buffers.tickets,
+            arrival_count: buffers.arrival_counts,
             routes: if routes == 0 { 0 } else { routes + (2 * layer.layer * spec.top_k) as u64 },
             row_count: rows as u32,
             stride: padded(spec.router_size()) as u32,

@@ -72,7 +72,7 @@ impl Step<'_> {
             weights: matrix.weights,
             bias: matrix.bias,
             partials: buffers.slices,
-            tickets: buffers.tickets,
+            arrival_counts: buffers.arrival_counts,
             expert_bytes: second.weights - matrix.weights,
             slice_stages: tiling.slice_stages as u32,
             blocks_per_tile: tiling.blocks_per_tile as u32,

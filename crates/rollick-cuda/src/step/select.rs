@@ -42,7 +42,7 @@ impl Step<'_> {
                 records: buffers.records,
                 progress: buffers.progress,
                 pools: buffers.pools,
-                tickets: buffers.tickets,
+                arrival_counts: buffers.arrival_counts,
                 vocab_size: vocab_size as u32,
                 stride: padded(vocab_size) as u32,
                 is_first_launch: (index == 0).into(),

@@ -89,7 +89,7 @@ fn assert_exact_and_equal(inputs: usize, slice_stages: usize, tilings: &[(Tile, 
             bias: matrix.bias,
             out: memory.alloc("a test", bytes).unwrap(),
             partials: memory.alloc("a test", 2 * MAX_SLICES * bytes).unwrap(),
-            tickets: memory.zeroed("a test", 4 * rows).unwrap(),
+            arrival_counts: memory.zeroed("a test", 4 * rows).unwrap(),
             out_stride: matrix.outputs as u32,
             slice_stages: slice_stages as u32,
             ..MatmulParams::default()

@@ -210,22 +210,41 @@ mod tests {
     use super::*;
     use crate::budget::Budget;
 
-    #[test]
-    fn a_request_whose_results_pass_the_limit_is_stopped_and_fails() {
+    const SAMPLE: SampleId = SampleId { request: RequestId { priority: 0, arrival: 0 }, index: 0 };
+
+    fn admitted(delivery: Delivery) -> (Results, flume::Receiver<Result<Event, EngineError>>) {
         let limits = Limits { vocab_size: 2, max_model_len: 9, eos_token_ids: vec![] };
         let request = Request::new(vec![0], Default::default()).validate(&limits, 0).unwrap();
-        let sample = SampleId { request: RequestId { priority: 0, arrival: 0 }, index: 0 };
         let mut results = Results::new(Holds::new(Arc::new(|_, _| ()), 0), "".into(), None);
-        let (reply, output) = flume::bounded(1);
-        let gather =
-            Gather::new(request.into(), None, Delivery::Whole, Budget::unlimited().open(0));
-        results.open(sample.request, Open::new(gather, Handoff::default(), reply));
-        results.admitted(sample);
-        // Zeroed pages that nothing touches take no memory.
-        let half = || Token { mask: vec![0; 1 << 27], ..Token::default() }.into();
-        assert_eq!([(); 2].map(|()| results.token(sample, half()).is_some()), [false, true]);
-        results.finish(sample, Ok(FinishReason::Abort.into()), 0);
+        let (reply, events) = flume::bounded(1);
+        let gather = Gather::new(request.into(), None, delivery, Budget::unlimited().open(0));
+        results.open(SAMPLE.request, Open::new(gather, Handoff::default(), reply));
+        results.admitted(SAMPLE);
+        (results, events)
+    }
+
+    /// Zeroed pages that nothing touches take no memory.
+    fn half_of_the_limit() -> Selected {
+        Token { mask: vec![0; 1 << 27], ..Token::default() }.into()
+    }
+
+    #[test]
+    fn a_request_whose_results_pass_the_limit_is_stopped_and_fails() {
+        let (mut results, events) = admitted(Delivery::Whole);
+        let stops = [(); 2].map(|()| results.token(SAMPLE, half_of_the_limit()).is_some());
+        assert_eq!(stops, [false, true]);
+        results.finish(SAMPLE, Ok(FinishReason::Abort.into()), 0);
         results.deliver();
-        assert_eq!(output.recv().unwrap().unwrap_err(), EngineError::TooLarge);
+        assert_eq!(events.recv().unwrap().unwrap_err(), EngineError::TooLarge);
+    }
+
+    #[test]
+    fn what_a_stream_has_read_no_longer_counts() {
+        let (mut results, events) = admitted(Delivery::ByStep);
+        for _ in 0..5 {
+            assert!(results.token(SAMPLE, half_of_the_limit()).is_none());
+            results.deliver();
+            assert!(matches!(events.try_recv(), Ok(Ok(Event::Delta(_)))));
+        }
     }
 }

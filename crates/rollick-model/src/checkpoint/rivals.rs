@@ -11,6 +11,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use rollick_core::setting::REVISION;
+
 use super::files::{Files, INDEX, shards_of};
 use super::{LFS_POINTER, add_shard, mapping, torch};
 use crate::tensor::Bytes;
@@ -50,7 +52,8 @@ impl<'a> Chosen<'a> {
                 let mut listed = shards_of(self.dir, &self.dir.join(INDEX)).unwrap_or_default();
                 listed.retain(|shard| shard.exists() && !self.paths.contains(shard));
                 sets.retain(|_, set| *set != listed);
-                self.check_shards(&listed, !self.is_newer_than(&listed))?;
+                let may_be_meant = self.came_with(&listed) || !self.is_newer_than(&listed);
+                self.check_shards(&listed, may_be_meant)?;
             }
         }
         for (count, set) in sets {
@@ -60,7 +63,7 @@ impl<'a> Chosen<'a> {
                 Some(_) => set.len() == count && set.iter().all(followed),
                 None => set.iter().any(followed),
             };
-            self.check_shards(&set, may_be_meant)?;
+            self.check_shards(&set, may_be_meant && !self.came_with(&set))?;
         }
         self.check_torch(&[self.dir.join("pytorch_model.bin")])?;
         let sets = numbered(self.dir, "pytorch_model-", ".bin");
@@ -88,7 +91,7 @@ impl<'a> Chosen<'a> {
         if shards.is_empty() || self.is_same_as(shards).unwrap_or(false) {
             return Ok(());
         }
-        if may_be_meant && !self.came_with(shards) {
+        if may_be_meant {
             return Err(self.refuse(shards, REMOVE));
         }
         self.warn(shards, REMOVE);
@@ -136,9 +139,13 @@ impl<'a> Chosen<'a> {
     }
 
     fn refuse(&self, others: &[PathBuf], advice: &str) -> ModelError {
+        let way = match self.came_with(others) {
+            true => format!(", in a copy of the folder, or give another {REVISION}"),
+            false => String::new(),
+        };
         let (own, others) = (self.name(&self.paths), self.name(others));
         let problem = format!("it is not clear whether to load {own} or {others}");
-        ModelError::new(self.dir, format!("{problem}; {advice}"))
+        ModelError::new(self.dir, format!("{problem}; {advice}{way}"))
     }
 
     fn warn(&self, others: &[PathBuf], advice: &str) {

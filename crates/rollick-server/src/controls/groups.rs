@@ -18,13 +18,13 @@ const MAX_GROUPS: usize = 64;
 
 pub(crate) struct Groups {
     host: OnceLock<Host>,
-    by_name: Mutex<HashMap<String, Arc<Group>>>,
+    by_name: Mutex<HashMap<String, Arc<ProcessGroup>>>,
     serials: AtomicU64,
     joining: Semaphore,
     closed: watch::Sender<bool>,
 }
 
-struct Group {
+struct ProcessGroup {
     serial: u64,
     /// Broadcasts are matched by their order, so buckets go one at a time.
     turn: tokio::sync::Mutex<()>,
@@ -78,7 +78,7 @@ impl Groups {
             self.send(Task::Leave { serial });
             return Err(failure(format!("cannot join the group {name}: {cause}")));
         }
-        let group = Arc::new(Group { serial, turn: Default::default() });
+        let group = Arc::new(ProcessGroup { serial, turn: Default::default() });
         if let Some(old) = self.lock().insert(name, group) {
             self.send(Task::Leave { serial: old.serial });
         }
@@ -131,7 +131,7 @@ impl Groups {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<String, Arc<Group>>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<String, Arc<ProcessGroup>>> {
         self.by_name.lock().expect("no holder panics")
     }
 }

@@ -232,6 +232,7 @@ fn an_xml_value_is_text_unless_its_schema_allows_more() {
         (json!({"properties": {"x": {"$ref": "#/properties/x"}}}), "2", json!(2)),
         (json!({"properties": {"x": {}}}), "\"a\"", json!("\"a\"")),
         (json!({"$ref": "#/A", "A": {"properties": {"x": {"type": "integer"}}}}), "2", json!(2)),
+        (json!({"properties": {"x": {"$ref": "#/S"}}, "S": {"type": "string"}}), "2", json!("2")),
         (json!({}), "2", json!("2")),
     ] {
         let call = format!("<tool_call><function=a><parameter=x>\n{text}\n</parameter></function>");

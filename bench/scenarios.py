@@ -7,7 +7,6 @@ import argparse
 import multiprocessing
 import os
 import random
-import re
 import statistics
 import subprocess
 import sys
@@ -17,11 +16,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from servers import serve
+import tests_path  # noqa: F401
+from harness import LONG_PATIENCE, memory_bytes, serve
 
 import rollick
 
 GRPO = {"n": 8, "max_tokens": 64, "top_p": 0.95, "ignore_eos": True}
+PROGRAM = [sys.executable, "-m", "rollick"]
 
 
 class Subject(NamedTuple):
@@ -29,8 +30,7 @@ class Subject(NamedTuple):
     precision: str
 
     def command(self, verb: str, *options: str) -> list[str]:
-        program = [sys.executable, "-m", "rollick"]
-        return [*program, verb, self.model, "--precision", self.precision, *options]
+        return [*PROGRAM, verb, self.model, "--precision", self.precision, *options]
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -70,8 +70,7 @@ def grpo_rate(engine: rollick.Engine, count: int = 8, **overrides: Any) -> float
 
 
 def megabytes(field: str) -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) * 1024 / 1e6
+    return memory_bytes(os.getpid(), field) / 1e6
 
 
 def peak_growth(work: Callable[[], float]) -> tuple[float, float]:
@@ -124,16 +123,14 @@ def idle(subject: Subject, rounds: int) -> str:
         tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
         return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
 
-    with serve(subject.command("serve", "--port", "0", "--kv-port", "0")) as server:
-        server.post(
-            "/inference/v1/generate", {"token_ids": [1], "sampling_params": {"max_tokens": 4}}
-        )
+    flags = ["--precision", subject.precision, "--kv-port", "0"]
+    with serve(subject.model, *flags, program=PROGRAM, patience=LONG_PATIENCE) as server:
+        server.generate([1], max_tokens=4)
         time.sleep(1)
-        before = cpu_seconds(server.pid)
+        before = cpu_seconds(server.process.pid)
         time.sleep(10)
-        return (
-            f"CPU time of an idle server in 10 s: {1e3 * (cpu_seconds(server.pid) - before):.2f} ms"
-        )
+        spent = cpu_seconds(server.process.pid) - before
+    return f"CPU time of an idle server in 10 s: {1e3 * spent:.2f} ms"
 
 
 def rate_in_process(subject: Subject, barrier: Any) -> float:

@@ -8,7 +8,8 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from servers import Server, serve
+import tests_path  # noqa: F401
+from harness import LONG_PATIENCE, Server, serve
 
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 8, 256, 8, 64
 
@@ -21,15 +22,13 @@ def direct(binary: str, model: str) -> float:
 def generate(server: Server, prompt_tokens: int, n: int, new_tokens: int) -> int:
     params = {"n": n, "max_tokens": new_tokens, "top_p": 0.95, "ignore_eos": True, "logprobs": 0}
     token_ids = random.choices(range(1000, 20_000), k=prompt_tokens)
-    reply = server.post(
-        "/inference/v1/generate", {"token_ids": token_ids, "sampling_params": params}
-    )
+    reply = server.generate(token_ids, **params)
     return sum(len(choice["token_ids"]) for choice in reply["choices"])
 
 
 def served(binary: str, model: str) -> float:
     """A fresh process and one small warm-up, as the direct run has."""
-    with serve([binary, "serve", model, "--port", "0"]) as server:
+    with serve(model, program=[binary], patience=LONG_PATIENCE) as server:
         generate(server, 8, 2, 4)
         with ThreadPoolExecutor(PROMPTS) as clients:
             start = time.perf_counter()

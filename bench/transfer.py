@@ -2,39 +2,30 @@
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import random
-import re
 import socket
 import statistics
 import time
-import urllib.request
 from collections.abc import Iterator
 
-from servers import Server, serve
+import tests_path  # noqa: F401
+from harness import GENERATE, LONG_PATIENCE, Server, serve
+from split import prefill, watch
 
-GENERATE, KV = "/inference/v1/generate", "kv_transfer_params"
-
-
-def totals(decoder: Server) -> tuple[float, float]:
-    """The bytes and the seconds of all its transfers."""
-    with urllib.request.urlopen(f"{decoder.url}/metrics") as reply:
-        text = reply.read().decode()
-    values = dict(re.findall(r"^rollick:kv_transfer_(\w+)\{.*\} (\S+)$", text, re.MULTILINE))
-    return float(values["bytes_total"]), float(values["seconds_sum"])
+TOTALS = {"bytes": "rollick:kv_transfer_bytes_total", "seconds": "rollick:kv_transfer_seconds_sum"}
 
 
 def transfer(prefiller: Server, decoder: Server, prompt: list[int]) -> tuple[int, float]:
     """Bytes and seconds. Only the first call prefills: later ones find the prompt cached."""
-    body = {"token_ids": prompt, "sampling_params": {"max_tokens": 1}}
-    ticket = prefiller.post(GENERATE, body | {KV: {"do_remote_decode": True}})[KV]
-    decoder.post("/reset_prefix_cache", {})
-    before = totals(decoder)
-    decoder.post(GENERATE, body | {KV: ticket})
-    after = totals(decoder)
-    if after == before:
+    body = prefill(prefiller, {"token_ids": prompt, "sampling_params": {"max_tokens": 1}})
+    decoder.ok("/reset_prefix_cache", {})
+    risen = watch(decoder, TOTALS)
+    decoder.ok(GENERATE, body)
+    if not (gains := risen()):
         raise RuntimeError("the decoder pulled nothing")
-    return int(after[0] - before[0]), after[1] - before[1]
+    return int(gains["bytes"]), gains["seconds"]
 
 
 def touched(size: int) -> bytearray:
@@ -83,12 +74,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--pairs", type=int, default=10)
     args = parser.parse_args()
-    command = [args.binary, "serve", args.model, "--device", args.device, "--port", "0"]
-    command += ["--kv-port", "0", "--kv-load-failure-policy", "fail", "--enable-rl-control"]
-    command += ["--kv-cache-tokens", str(args.tokens + 64)]
+    flags = ["--device", args.device, "--kv-cache-tokens", str(args.tokens + 64)]
+    flags += ["--kv-port", "0", "--kv-load-failure-policy", "fail", "--enable-rl-control"]
+    start = functools.partial(serve, program=[args.binary], patience=LONG_PATIENCE)
     # The prompt's last token does not travel.
     prompt = random.Random(0).choices(range(256), k=args.tokens + 1)
-    with serve(command) as prefiller, serve(command) as decoder:
+    with start(args.model, *flags) as prefiller, start(args.model, *flags) as decoder:
         size, cold = transfer(prefiller, decoder, prompt)
         megabytes, buffer, pulls, copies = size / 1e6, touched(size), [], []
         print(f"{args.tokens} tokens, {megabytes:.1f} MB")

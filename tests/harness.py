@@ -1,4 +1,7 @@
-"""Runs the real binary as a server, and the stock routers in front of it."""
+"""Runs the real binary as a server, and the stock routers in front of it.
+
+The benchmarks use it too, some of them with no package installed.
+"""
 
 import contextlib
 import http.client
@@ -21,17 +24,25 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GENERATE = "/inference/v1/generate"
 # Only a hang takes this many seconds.
 PATIENCE = 300
+# A benchmark may wait for a download, or for the prefill of a large model.
+LONG_PATIENCE = 86_400
 
 T = TypeVar("T")
 
 
-def wait_for(condition: Callable[[], T | None]) -> T:
+def wait_for(condition: Callable[[], T | None], patience: float = PATIENCE) -> T:
     """The first true value of `condition`."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
     return value
+
+
+def memory_bytes(pid: int, field: str) -> int:
+    """One of the sizes in the status of a process, such as VmRSS."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", status)[0])
 
 
 def events(reply: http.client.HTTPResponse) -> Iterator[Any]:
@@ -47,8 +58,8 @@ def events(reply: http.client.HTTPResponse) -> Iterator[Any]:
 
 
 class Client:
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, patience: float = PATIENCE) -> None:
+        self.url, self.patience = url, patience
 
     def send(
         self, path: str, body: Any = None, headers: dict[str, str] | None = None
@@ -56,7 +67,8 @@ class Client:
         """Sends bytes or JSON, or with no body a GET. The caller reads the reply, or leaves."""
         if not isinstance(body, bytes | None):
             body = json.dumps(body).encode()
-        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
+        address = self.url.removeprefix("http://")
+        connection = http.client.HTTPConnection(address, timeout=self.patience)
         headers = {"Content-Type": "application/json"} | (headers or {})
         connection.request("GET" if body is None else "POST", path, body, headers)
         return contextlib.closing(connection)
@@ -102,13 +114,13 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, process: subprocess.Popen[str]) -> None:
-        self.process = process
+    def __init__(self, process: subprocess.Popen[str], patience: float = PATIENCE) -> None:
+        self.process, self.patience = process, patience
         self.log = ""
         # A full pipe would block the server.
         self.reader = threading.Thread(target=self._drain, daemon=True)
         self.reader.start()
-        super().__init__(self.wait_for_log(r"listening on (http://\S+)")[1])
+        super().__init__(self.wait_for_log(r"listening on (http://\S+)")[1], patience)
 
     def _drain(self) -> None:
         for line in self.process.stderr or ():
@@ -116,7 +128,7 @@ class Server(Client):
 
     def wait_for_log(self, pattern: str) -> re.Match[str]:
         """Raises with the log if the process ends first."""
-        wait_for(lambda: not self.reader.is_alive() or re.search(pattern, self.log))
+        wait_for(lambda: not self.reader.is_alive() or re.search(pattern, self.log), self.patience)
         if match := re.search(pattern, self.log):
             return match
         raise RuntimeError(self.log)
@@ -124,12 +136,15 @@ class Server(Client):
 
 @contextlib.contextmanager
 def serve(
-    model: str | Path, *flags: str, program: Sequence[str] = (str(BINARY),)
+    model: str | Path,
+    *flags: str,
+    program: Sequence[str] = (str(BINARY),),
+    patience: float = PATIENCE,
 ) -> Iterator[Server]:
     command = [*program, "serve", str(model), "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            server = Server(process)
+            server = Server(process, patience)
             yield server
         finally:
             process.kill()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from families import FAMILIES, GEMMA, LLAMA3, YARN
 from harness import ROOT, serve
-from huggingface_hub import snapshot_download
+from published_models import download
 from reference import assert_fast_is_far_closer_than_bf16, assert_matches_transformers
 from safetensors.torch import load_file, save_file
 from tiny_models import HYBRID, MIXTURE, VOCAB_SIZE, edit_config, save_tiny
@@ -36,10 +36,6 @@ large = pytest.mark.skipif(
     reason="it downloads 3 GB; `make test-large` runs it",
 )
 LARGE_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-def download(name):
-    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Tiny random models, made and saved by transformers."""
+"""Random models, made and saved by transformers. Only the benchmarks ask for large ones."""
 
 import json
 
@@ -23,7 +23,16 @@ MIXTURE = {"model_type": "qwen3_moe", "mlp_only_layers": [1], "norm_topk_prob": 
 HYBRID = {"model_type": "qwen3_5_moe_text"} | DELTA_NET | EXPERTS | SHARED_EXPERT
 
 
-def tiny_config(model_type="llama", **overrides):
+def random_model(fields, device="cpu", dtype=torch.bfloat16, **options):
+    """A model whose config has those fields, with transformers' stock weights."""
+    # Drawing 8 billion numbers takes a GPU a moment, and a CPU a minute.
+    with torch.device(device):
+        config = AutoConfig.for_model(**fields)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
+    return model.eval().requires_grad_(False)
+
+
+def tiny_fields(model_type="llama", **overrides):
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 96,
@@ -34,7 +43,11 @@ def tiny_config(model_type="llama", **overrides):
         "max_position_embeddings": 512,
     }
     special = {"pad_token_id": None, "bos_token_id": 1} if model_type == "smollm3" else {}
-    return AutoConfig.for_model(model_type, **sizes | special | overrides)
+    return {"model_type": model_type} | sizes | special | overrides
+
+
+def tiny_config(model_type="llama", **overrides):
+    return AutoConfig.for_model(**tiny_fields(model_type, **overrides))
 
 
 def randomize(model):
@@ -49,9 +62,11 @@ def randomize(model):
     return model
 
 
-def save_tiny(folder, model_type="llama", dtype=torch.float32, max_shard_size="1GB", **overrides):
-    torch.manual_seed(0)
-    model = randomize(AutoModelForCausalLM.from_config(tiny_config(model_type, **overrides)))
+def save_tiny(
+    folder, model_type="llama", dtype=torch.float32, max_shard_size="1GB", seed=0, **overrides
+):
+    torch.manual_seed(seed)
+    model = randomize(random_model(tiny_fields(model_type, **overrides), dtype=torch.float32))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
 

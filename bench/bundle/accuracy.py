@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import reference
 import torch
-from tiny_models import randomize
+from tiny_models import random_model, randomize
 
 from rollick import Engine
 
@@ -21,7 +21,6 @@ from . import replay
 from .plan import PLANS, Plan
 from .replay import NEW_TOKENS, TOP_P, Sampler
 from .shapes import Checked
-from .weights import random_model
 
 ALLOWANCE = 1.5
 # The probability that may lie in only one of two nuclei. Leaving out top-p would give 0.1.

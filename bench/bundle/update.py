@@ -7,12 +7,12 @@ import time
 from typing import Any
 
 import torch
+from tiny_models import random_model
 
 from rollick import Engine
 
 from .plan import LARGE, PLANS
 from .timing import wait_for
-from .weights import random_model
 
 ROUNDS, TOKENS = 3, 64
 # Of the error that the old weights have against the new model.

@@ -3,21 +3,9 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
-
-from .shapes import Config
-
-
-def random_model(config: Config, device: str, dtype: Any = torch.bfloat16, **options: str) -> Any:
-    # Drawing 8 billion numbers takes a GPU a moment, and a CPU a minute.
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**config), dtype=dtype, **options
-        )
-    return model.eval().requires_grad_(False)
+from tiny_models import random_model
 
 
 def main(device: str, folder: str, shapes: str) -> None:

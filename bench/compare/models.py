@@ -2,17 +2,21 @@
 
 import hashlib
 import json
+import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import tests_path
 from bundle.shapes import shape
-from huggingface_hub import snapshot_download
+from harness import REAL_MODEL
+from published_models import MODEL_FILES, TOKENIZER_FILES, download
 
 from .cache import Cache, once
-from .process import Failure
+from .process import ENVIRONMENT, Command, Failure
 
-DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT = REAL_MODEL
 # Converters insist on a tokenizer, so random models borrow the default model's.
 SPECIAL_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
 RANDOM = {
@@ -37,7 +41,6 @@ RANDOM = {
         },
     },
 }
-TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja"]
 
 
 class Model(NamedTuple):
@@ -58,9 +61,9 @@ def converters(family: str) -> str:
     return "convert-qwen3.5" if is_qwen3_5(family) else "convert"
 
 
-def download(name: str, patterns: list[str]) -> Path:
+def download_or_fail(name: str, patterns: Sequence[str] = MODEL_FILES) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        return download(name, patterns)
     except Exception as error:
         # The Hub's client raises its own errors and those of its HTTP library.
         cause = " ".join(str(error).split())
@@ -71,11 +74,13 @@ def random_model(name: str, cache: Cache) -> Path:
     folder, config = cache.root / "models" / name, RANDOM[name]
 
     def make() -> None:
-        tokenizer = download(DEFAULT, TOKENIZER_FILES)
+        tokenizer = download_or_fail(DEFAULT, TOKENIZER_FILES)
         shutil.rmtree(folder, ignore_errors=True)
         python = cache.programs(converters(config["model_type"])) / "python"
         shapes = json.dumps({name: config})
-        cache.run(f"make-{name}", [python, "-m", "bundle.weights", "cpu", folder.parent, shapes])
+        path = os.pathsep.join([ENVIRONMENT["PYTHONPATH"], str(tests_path.TESTS)])
+        command: Command = [python, "-m", "bundle.weights", "cpu", folder.parent, shapes]
+        cache.run(f"make-{name}", command, {"PYTHONPATH": path})
         for pattern in TOKENIZER_FILES:
             for file in tokenizer.glob(pattern):
                 shutil.copyfile(file, folder / file.name)
@@ -90,7 +95,7 @@ def find(name: str, cache: Cache) -> Model:
         folder = Path(name).resolve()
         name = folder.name
     else:
-        folder = download(name, ["*config.json", "*.safetensors*", *TOKENIZER_FILES])
+        folder = download_or_fail(name)
     config = folder / "config.json"
     try:
         fields = json.loads(config.read_bytes())

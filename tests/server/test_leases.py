@@ -6,7 +6,8 @@ import json
 import pytest
 from api import ABORT, COMPLETIONS, ENDLESS, assert_refused, request, wait_for_samples
 from harness import GENERATE, wait_for
-from split import ASK, KV, alone, choices, fresh, kv_use, prefill, pulled, wait_until_free, watch
+from split import ASK, KV, alone, choices, kv_use, prefill, pulled, wait_until_free, watch
+from uncached import fresh
 from wiretap import wiretap
 
 # A machine that stalls for a lease's length loses it rightly, so a test then tries a longer one.

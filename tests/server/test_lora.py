@@ -10,7 +10,8 @@ from harness import BINARY, GENERATE, PATIENCE
 from kinds import every_kind
 from lora_files import WEIGHTS, save_adapter
 from sglang_api import body as sglang_body
-from split import KV, alone, choices, fresh, prefill, pulled, watch
+from split import KV, alone, choices, prefill, pulled, watch
+from uncached import fresh
 from versions import PROMPT, SEEDED
 
 LOAD, UNLOAD = ADAPTER_ROUTES

@@ -16,7 +16,8 @@ from harness import GENERATE
 from jsonschema import Draft202012Validator, ValidationError
 from openapi_spec_validator import validate
 from sglang_api import SGLANG_CONTROLS, SGLANG_QUERIES
-from split import ASK, KV, fresh
+from split import ASK, KV
+from uncached import fresh
 
 FULL = {"logprobs": 2, "prompt_logprobs": 1, "max_tokens": 3, "n": 2, "stop": ["a"], "top_k": 4}
 MASKED = {"max_new_tokens": 2, "top_p": 0.5, "custom_params": {"return_top_p_token_ids": True}}

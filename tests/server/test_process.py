@@ -8,7 +8,8 @@ from urllib.parse import urlparse
 import pytest
 from api import ENDLESS, ended, request, wait_for_requests, wait_for_samples
 from harness import BINARY, GENERATE, PATIENCE, events, wait_for
-from split import alone, choices, fresh, prefill, pulled, watch
+from split import alone, choices, prefill, pulled, watch
+from uncached import fresh
 
 
 def test_it_listens_on_loopback_and_names_a_port_in_use(server, folder):

@@ -11,9 +11,10 @@ import torch
 from api import COMPLETIONS, ENDLESS, ROUTES, assert_refused, cached_tokens, request
 from harness import GENERATE, events, wait_for
 from kinds import RECORD, routed_kinds
-from split import choices, fresh, prefill, wait_until_free
+from split import choices, prefill, wait_until_free
 from tiny_models import MIXTURE, save_tiny
 from transformers import AutoModelForCausalLM
+from uncached import fresh
 from versions import PROMPT, joined, update
 
 START = "routed_experts_prompt_start"

@@ -7,8 +7,9 @@ import pytest
 from api import COMPLETIONS, ROUTES, cached_tokens, ids_of
 from harness import GENERATE
 from kinds import every_kind
-from split import ASK, KV, alone, choices, fresh, prefill, pulled, wait_until_free, watch
+from split import ASK, KV, alone, choices, prefill, pulled, wait_until_free, watch
 from tiny_models import save_tiny
+from uncached import fresh
 
 # What travels is all of a prompt but its last token, so 17 tokens are exactly a block.
 LENGTHS = [1, 2, 7, 16, 17, 18, 83]

@@ -3,7 +3,8 @@
 import pytest
 from api import ROUTES, assert_refused, ids_of
 from harness import GENERATE, vllm_router
-from split import alone, choices, fresh, pulled, wait_until_free, watch
+from split import alone, choices, pulled, wait_until_free, watch
+from uncached import fresh
 
 
 @pytest.fixture(scope="module")

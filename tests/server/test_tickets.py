@@ -6,7 +6,8 @@ import subprocess
 import pytest
 from api import ROUTES, assert_refused, request
 from harness import BINARY, GENERATE
-from split import ASK, KV, alone, choices, fresh, prefill, pulled, wait_until_free, watch
+from split import ASK, KV, alone, choices, prefill, pulled, wait_until_free, watch
+from uncached import fresh
 
 
 @pytest.fixture

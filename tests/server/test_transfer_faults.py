@@ -6,8 +6,9 @@ import random
 import pytest
 from api import ABORT, assert_refused, logprobs_of
 from harness import GENERATE
-from split import KV, alone, choices, fresh, kv_use, prefill, pulled, wait_until_free, watch
+from split import KV, alone, choices, kv_use, prefill, pulled, wait_until_free, watch
 from tiny_models import save_tiny
+from uncached import fresh
 from wiretap import CHECKSUM_BYTES, CLAIM_BYTES, GREETING_BYTES, dial, receive, sealed, wiretap
 
 # 13 MB of the wide model's KV, which is more than the sockets hold.

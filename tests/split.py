@@ -1,10 +1,11 @@
 """The two calls of a prefill/decode split, and what the counters say of them."""
 
-import itertools
-import random
+from collections.abc import Callable
+from typing import Any
 
-from api import request
-from harness import GENERATE, wait_for
+from harness import GENERATE, Client, wait_for
+
+Body = dict[str, Any]
 
 KV = "kv_transfer_params"
 # As routers write it.
@@ -19,54 +20,41 @@ COUNTERS = {
     "expired": "rollick:kv_leases_expired_total",
 }
 
-serials = itertools.count()
 
-
-def fresh(tokens=40, route=GENERATE, **params):
-    """A seeded request whose KV is in no cache."""
-    serial = next(serials)
-    defaults = {"seed": serial, "max_tokens": 4, "logprobs": 2, "ignore_eos": True}
-    body = request(route, **defaults | params) | {"cache_salt": str(serial)}
-    if route == GENERATE:
-        # A salt alone would leave the right bytes lying in reused blocks.
-        body["token_ids"] = random.Random(serial).choices(range(256), k=tokens)
-    return body
-
-
-def prefill(prefiller, body, route=GENERATE):
+def prefill(prefiller: Client, body: Body, route: str = GENERATE) -> Body:
     """`body` with a ticket."""
     return body | {KV: prefiller.ok(route, body | {KV: ASK})[KV]}
 
 
-def choices(server, body, route=GENERATE):
+def choices(server: Client, body: Body, route: str = GENERATE) -> Any:
     return server.ok(route, body)["choices"]
 
 
-def alone(server, body, route=GENERATE):
+def alone(server: Client, body: Body, route: str = GENERATE) -> Any:
     """The choices of one server that does all the work."""
     return choices(server, body | {KV: None}, route)
 
 
-def watch(server):
+def watch(server: Client, counters: dict[str, str] = COUNTERS) -> Callable[[], dict[str, float]]:
     """A function that gives the counters that have risen since this call, and by how much."""
     before = server.metrics()
 
-    def risen():
+    def risen() -> dict[str, float]:
         now = server.metrics()
-        gains = {name: now[metric] - before[metric] for name, metric in COUNTERS.items()}
+        gains = {name: now[metric] - before[metric] for name, metric in counters.items()}
         return {name: gain for name, gain in gains.items() if gain}
 
     return risen
 
 
-def pulled(tokens, transfers=1):
+def pulled(tokens: int, transfers: int = 1) -> dict[str, int]:
     """What `watch` sees of transfers that work."""
     return {"asked": tokens, "pulled": tokens, "transfers": transfers} if tokens else {}
 
 
-def kv_use(server):
+def kv_use(server: Client) -> float:
     return server.metrics()["vllm:kv_cache_usage_perc"]
 
 
-def wait_until_free(*servers):
+def wait_until_free(*servers: Client) -> None:
     wait_for(lambda: not any(map(kv_use, servers)))

@@ -4,33 +4,50 @@ import random
 from collections.abc import Iterator
 
 from soak.model import ADAPTERS, MOVING, VERSIONS
-from soak.node import Node
+from soak.node import LOAD_ROUTES, Node
+from soak.traffic import Traffic
 
 EFFECTS = {"abort": ["refuses", "aborts"], "wait": ["refuses"], "keep": ["splits"]}
 SGLANG_EFFECTS = {"abort": EFFECTS["abort"], "retract": EFFECTS["keep"]}
 KINDS = [
-    *("kill", "update", "adapter", "release"),
+    *("kill", "update", "swap", "unload", "release"),
     *(f"{call} {mode}" for call in ("pause", "sleep") for mode in EFFECTS),
     *(f"pause_generation {mode}" for mode in SGLANG_EFFECTS),
 ]
 
 
-def inflict_each(rng: random.Random, survivor: Node, victim: Node) -> Iterator[str]:
-    """Each kind once, in a random order. Yields after each, so that requests pass in between."""
+def inflict_each(rng: random.Random, traffic: Traffic) -> Iterator[str]:
+    """Each kind once, in a random order. Yields what to count, and requests pass meanwhile."""
+    survivor, victim = traffic.nodes
     for kind in rng.sample(KINDS, len(KINDS)):
         if kind == "kill":
             with victim.fault("disconnects"):
                 victim.restart(survivor.version)
-        elif kind == "adapter":
+            yield "kills"
+        elif kind == "swap":
+            # Transfers for that name fail while the two differ.
+            for node in rng.sample([survivor, victim], 2):
+                other = next(name for name in ADAPTERS if name != node.adapter)
+                with traffic.crowding(MOVING):
+                    node.load_adapter(other, rng.choice(LOAD_ROUTES))
+                yield "adapter swaps"
+        elif kind == "unload":
+            with traffic.crowding(MOVING):
+                for node in (survivor, victim):
+                    node.unload_adapter()
+                traffic.wait_for(lambda: "refused for its adapter" in traffic.outcomes)
+            yield "adapter unloads"
+            adapter = rng.choice(ADAPTERS)
             for node in (survivor, victim):
-                folder = str(node.checkpoints / rng.choice(ADAPTERS))
-                node.server.ok("/load_lora_adapter", {"lora_name": MOVING, "lora_path": folder})
+                node.load_adapter(adapter, rng.choice(LOAD_ROUTES))
+            yield "adapter loads"
         else:
             node, peer = rng.sample([survivor, victim], 2)
             # Transfers fail while the two differ, so every other update brings them together.
             others = [version for version in VERSIONS if version != node.version]
+            traffic.wait_for(node.is_busy)
             update(rng, node, peer.version if peer.version in others else rng.choice(others), kind)
-        yield kind
+            yield "updates"
 
 
 def update(rng: random.Random, node: Node, version: str, kind: str) -> None:

@@ -1,11 +1,9 @@
 """What an idle server still holds."""
 
 import os
-import re
-from pathlib import Path
 from statistics import median
 
-from harness import Server, wait_for
+from harness import Server, memory_bytes, wait_for
 
 # Fewer readings cannot tell a leak from a warm-up.
 MIN_READINGS = 12
@@ -13,8 +11,7 @@ MIN_READINGS = 12
 
 def resident_mib(server: Server) -> float:
     """Without the binary's own pages, which come and go with the page cache."""
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) / 1024
+    return memory_bytes(server.process.pid, "RssAnon") / 2**20
 
 
 def open_files(server: Server) -> int:

@@ -1,61 +1,53 @@
-"""Checkpoints of a tiny Llama, written without torch so that a run starts at once."""
+"""A tiny model of each kind, in several versions and with adapters."""
 
 import json
 from pathlib import Path
 
-import numpy as np
+from chat_models import SPECIAL, save_chat
 from lora_files import save_adapter
-from safetensors.numpy import save_file
+from tiny_models import HYBRID, MIXTURE
 
-VOCAB, CONTEXT, WIDTH, LAYERS = 200, 256, 64, 2
+CONTEXT = 256
 VERSIONS = ("a", "b", "c")
 ADAPTERS = ("x", "y")
-# This name is given to each of the adapters in turn.
+# This name is given to each of the adapters in turn, and at times to none.
 MOVING = "moving"
-CONFIG = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": VOCAB,
-    "hidden_size": WIDTH,
-    "intermediate_size": WIDTH,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": CONTEXT,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-    "eos_token_id": 0,
+# A hybrid takes no drafts, so no single model can show everything.
+KINDS = {
+    "dense": {"num_hidden_layers": 2},
+    "mixture": MIXTURE | {"num_hidden_layers": 2, "mlp_only_layers": [0]},
+    "hybrid": HYBRID
+    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
 }
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+# Tokens of several bytes, which cross the borders between a grammar's parts.
+PIECES = [b'{"', b'":', b'",', b'"}', b"],", b"true", b"null", b"ab", b"12", b"-1", "é".encode()]
+# What each id spells. Special tokens are left out, since no grammar allows them.
+SPELLINGS = {byte: bytes([byte]) for byte in range(256)}
+SPELLINGS |= dict(enumerate(PIECES, start=256 + len(SPECIAL)))
 
 
-def save_versions(root: Path) -> None:
-    """A folder for each version and each adapter.
+class Model:
+    def __init__(self, kind: str, root: Path) -> None:
+        """Saves a folder in `root` for each version and each adapter.
 
-    They share no weights, so stale KV changes every logprob.
-    """
-    rows = {"model.embed_tokens": VOCAB, "lm_head": VOCAB}
-    norms = ["model.norm"]
-    for layer in (f"model.layers.{index}" for index in range(LAYERS)):
-        rows |= {f"{layer}.self_attn.{name}_proj": WIDTH for name in "qo"}
-        rows |= {f"{layer}.self_attn.{name}_proj": WIDTH // 2 for name in "kv"}
-        rows |= {f"{layer}.mlp.{name}_proj": WIDTH for name in ("gate", "up", "down")}
-        norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
-    rng = np.random.default_rng(0)
-    for version in VERSIONS:
-        weights = {name: rng.normal(0, 0.19, (count, WIDTH)) for name, count in rows.items()}
-        weights |= {name: rng.normal(1, 0.2, WIDTH) for name in norms}
-        folder = root / version
-        folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(CONFIG))
-        tensors = {f"{name}.weight": value.astype(np.float32) for name, value in weights.items()}
-        save_file(tensors, folder / "model.safetensors")
-    for seed, name in enumerate(ADAPTERS):
-        save_adapter(folder, root / name, seed, rank=4 + 13 * seed)
+        They share no weights, so stale KV changes every logprob.
+        """
+        self.root = root
+        for seed, version in enumerate(VERSIONS):
+            save_chat(root / version, pieces=PIECES, seed=seed, **SIZES | KINDS[kind])
+        for seed, name in enumerate(ADAPTERS):
+            save_adapter(root / VERSIONS[0], root / name, seed, rank=4 + 13 * seed)
+        config = json.loads((root / VERSIONS[0] / "config.json").read_text())
+        self.is_hybrid = "linear_attention" in config.get("layer_types", [])
+        self.experts_per_token: int = config["num_hidden_layers"]
+        self.experts_per_token *= config.get("num_experts_per_tok", 0)
 
-
-def adapter_flags(root: Path) -> list[str]:
-    folders = {name: name for name in ADAPTERS} | {MOVING: ADAPTERS[0]}
-    return [
-        "--enable-lora",
-        *(f"--lora-modules={name}={root / own}" for name, own in folders.items()),
-    ]
+    def flags(self, precision: str) -> list[str]:
+        """Those of every server, busy or quiet."""
+        return [
+            *("--device", "cpu", "--threads", "1", "--precision", precision),
+            *("--max-model-len", str(CONTEXT), "--enable-lora"),
+            *(f"--lora-modules={name}={self.root / name}" for name in ADAPTERS),
+            *["--enable-return-routed-experts"] * bool(self.experts_per_token),
+        ]

@@ -8,19 +8,20 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from harness import GENERATE, events, wait_for
+from split import ASK, KV
 
 from soak import sglang
+from soak.model import MOVING
 from soak.node import Node
-from soak.replay import Sample
+from soak.sample import Sample
 from soak.workload import draw_request
 
 CLIENTS = 8
-KV = "kv_transfer_params"
 # Marks a body that is to go by SGLang's route.
 SGLANG = "sglang"
 # A timeout is not among these: no fault excuses a hang. A kill may cut a chunk's JSON short.
@@ -28,19 +29,21 @@ BROKEN = (ConnectionError, http.client.HTTPException, EOFError, json.JSONDecodeE
 
 
 class Traffic:
-    def __init__(self, nodes: list[Node]) -> None:
-        self.nodes = nodes
+    def __init__(self, nodes: list[Node], clients: int = CLIENTS) -> None:
+        self.nodes, self.clients = nodes, clients
+        self._forced: dict[str, Any] = {}
         self.samples: list[Sample] = []
         # One entry for each request, saying how it ended.
         self.outcomes: list[str] = []
-        self.by_sglang: list[str] = []
+        # More to count about the requests that were answered.
+        self.notes: list[str] = []
         self._clients: list[Future[None]] = []
         self._stop = threading.Event()
 
     @contextlib.contextmanager
     def flowing(self, rng: random.Random) -> Iterator[None]:
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            rngs = [random.Random(rng.getrandbits(64)) for _ in range(CLIENTS)]
+        with ThreadPoolExecutor(self.clients) as pool:
+            rngs = [random.Random(rng.getrandbits(64)) for _ in range(self.clients)]
             self._clients = [pool.submit(self._client, own) for own in rngs]
             try:
                 yield
@@ -49,25 +52,33 @@ class Traffic:
         for client in self._clients:
             client.result()
 
+    def wait_for(self, condition: Callable[[], object]) -> None:
+        """Also returns when a client fails, so that its error is seen."""
+        wait_for(lambda: condition() or any(client.done() for client in self._clients))
+
     def let_pass(self, answers: int) -> None:
-        """Waits for that many more answers, or for a client to fail."""
         goal = self.outcomes.count("answered") + answers
-        wait_for(
-            lambda: self.outcomes.count("answered") >= goal or any(c.done() for c in self._clients)
-        )
+        self.wait_for(lambda: self.outcomes.count("answered") >= goal)
+
+    @contextlib.contextmanager
+    def crowding(self, model: str) -> Iterator[None]:
+        """Inside, most of the requests in progress name that model, and all the new ones."""
+        self._forced = {"model": model}
+        self.let_pass(self.clients // 2)
+        yield
+        self._forced = {}
 
     def tally(self) -> Counter[str]:
-        sglang = {"answered on /generate": self.by_sglang.count("answered")}
-        return Counter(self.outcomes) + Counter(sglang, requests=len(self.outcomes))
+        return Counter(self.outcomes + self.notes, requests=len(self.outcomes))
 
     def _client(self, rng: random.Random) -> None:
         while not self._stop.is_set():
-            body = draw_request(rng)
+            body = draw_request(rng) | self._forced
             # Roles change, so that the kills hit both and the survivor plays both.
             prefiller, decoder = rng.sample(self.nodes, 2)
             if rng.random() < 0.75:
                 params = body["sampling_params"] | {"n": 1, "max_tokens": 1, "min_tokens": 0}
-                ask = {"sampling_params": params, "stream": False, KV: {"do_remote_decode": True}}
+                ask = {"sampling_params": params, "stream": False, KV: ASK}
                 body[KV] = self._request(rng, prefiller, body | ask, None).get(KV)
             else:
                 body[SGLANG] = sglang.can_say(body) and rng.random() < 0.7
@@ -80,7 +91,7 @@ class Traffic:
         params, began = body["sampling_params"], time.monotonic()
         by_sglang = body.pop(SGLANG, False)
         samples = [
-            Sample(body["token_ids"], params | {"seed": params["seed"] + index}, body["model"])
+            Sample(body["token_ids"], params | {"seed": params["seed"] + index})
             for index in range(params.get("n", 1))
         ]
 
@@ -93,7 +104,14 @@ class Traffic:
         except BROKEN as error:
             expect("disconnects", repr(error))
             outcome = "cut by a kill"
-        if outcome == "refused":
+        meanings = node.meanings(began) if body["model"] == MOVING else {body["model"]}
+        unloaded = body["model"] == MOVING and None in meanings
+        for sample in samples:
+            # An unloaded name must not fall back on the base.
+            sample.adapters = list(meanings - {None} if unloaded else meanings)
+        if outcome == "refused for its adapter":
+            assert unloaded, f"{node.name} had that adapter: {reply}, {body}"
+        elif outcome == "refused":
             expect("refuses", reply)
             time.sleep(0.02)
         elif outcome == "answered":
@@ -106,7 +124,9 @@ class Traffic:
             expect("splits", samples)
         self.samples.extend(sample for sample in samples if sample.ids or sample.ending)
         self.outcomes.append(outcome)
-        self.by_sglang += [outcome] * by_sglang
+        if outcome == "answered":
+            self.notes += ["answered on /generate"] * by_sglang
+            self.notes += ["answered across an unload"] * (unloaded and node.adapter is None)
         return reply
 
 
@@ -145,6 +165,8 @@ def exchange(
                 return "refused", json.load(response)
             if not body["stream"] or response.status != 200:
                 reply = json.load(response)
+                if response.status != 200 and reply["error"]["param"] in ("model", "lora_path"):
+                    return "refused for its adapter", reply
                 take(reply)
                 return "answered", reply
             chunks = events(response)

@@ -4,6 +4,7 @@ It needs the release build of the package (`pip install .`), torch, transformers
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import os
 import random
@@ -120,8 +121,11 @@ def start(subject: Subject, rounds: int) -> str:
 
 def idle(subject: Subject, rounds: int) -> str:
     def cpu_seconds(pid: int) -> float:
-        tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
-        return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+        """By the process's own clock, which keeps the time of threads that have ended."""
+        clock = ctypes.c_int()
+        if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+            raise OSError(error, os.strerror(error))
+        return time.clock_gettime(clock.value)
 
     flags = ["--precision", subject.precision, "--kv-port", "0"]
     with serve(subject.model, *flags, program=PROGRAM, patience=LONG_PATIENCE) as server:
@@ -152,8 +156,6 @@ def sharing(subject: Subject, rounds: int) -> str:
 
 
 def update(subject: Subject, rounds: int) -> str:
-    import ctypes
-
     import torch
     from transformers import AutoModelForCausalLM
 

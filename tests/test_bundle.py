@@ -7,19 +7,16 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
-from families import FAMILIES
-from harness import BINARY, ROOT
-from tiny_models import save_tiny
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "bench"))
-
 import make_bundle
+import pytest
 from bundle import benchmark, checks, coverage, kernel_times, report, schedule, shape_checks
 from bundle import runner as runner_module
 from bundle.plan import DEEPSPEED, EMULATOR, GPU, ROLLICK, TRANSFORMERS, Job, Step, counted_tokens
 from bundle.results import Limit, Results, Stage, Status
 from bundle.runner import Runner
+from families import FAMILIES
+from harness import BINARY, ROOT
+from tiny_models import save_tiny
 
 EIGHT, ONE, _ = ROLLICK
 GRAPH, BOTH, CONTINUOUS = DEEPSPEED

@@ -5,9 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "bench"))
-
 from compare import accuracy, cache, models, peers, process, report, texts, turns, workloads
 from compare.engines import Setup, llama_cpp
 from compare.results import BF16, Error, Results, Run

@@ -1,61 +1,23 @@
 //! Drafts: which are kept, and that they leave no trace.
 
 use fastrand::Rng;
-use rollick::{Engine, EngineConfig, Precision, Request, SamplingParams, Speculation, Stats};
-use rollick_model::DType;
+use rollick::{Engine, EngineConfig, Request, SamplingParams, Speculation, Stats};
 use rollick_model::testing::{TinyModel, hybrid};
 use serde_json::json;
 
 use crate::replay::{bits, models, random_request};
-use crate::support::{Folder, config, on_cuda, sample, settled, size, skip, tokens, up_to};
+use crate::support::{Folder, config, on_cuda, sample, settled, up_to};
 
-fn skipped() -> bool {
-    on_cuda().then(|| skip("a GPU has no low-bit copy")).is_some()
-}
-
-fn engine(folder: &Folder, speculation: Speculation) -> Engine {
+pub fn engine(folder: &Folder, speculation: Speculation) -> Engine {
     folder.load(&EngineConfig { speculation, ..config() })
 }
 
-fn accepted(stats: &Stats) -> u64 {
+pub fn accepted(stats: &Stats) -> u64 {
     stats.accepted_tokens.iter().sum()
 }
 
-fn long(seed: u64) -> Request {
+pub fn long(seed: u64) -> Request {
     Request::new(vec![7; 20], SamplingParams { ignore_eos: true, seed: Some(seed), ..up_to(100) })
-}
-
-#[test]
-fn right_and_wrong_drafts_change_no_bit_of_a_sample_or_of_the_next_turn() {
-    if skipped() {
-        return;
-    }
-    for (seed, folder) in (0..).zip(models()) {
-        let modes = [Speculation::Off, Speculation::Always, Speculation::AlwaysWrong];
-        let [off, right, wrong] = modes.map(|mode| {
-            let (engine, rng) = (engine(&folder, mode), &mut Rng::with_seed(seed));
-            let turns = (0..6).map(|_| {
-                let request = random_request(rng);
-                let first = engine.generate(request.clone()).unwrap().completions;
-                // It reads what the first turn left in the prefix cache.
-                let history = [request.token_ids, first[0].token_ids(), vec![5]].concat();
-                (first, sample(&engine, &history, request.params))
-            });
-            (bits(&turns.collect::<Vec<_>>()), settled(&engine))
-        });
-        assert!(right.0 == off.0 && wrong.0 == off.0, "model {seed}");
-        let [off, right, wrong] = [off.1, right.1, wrong.1];
-        for stats in [&right, &wrong] {
-            assert_eq!((stats.generated_tokens, stats.kv_blocks_held), (off.generated_tokens, 0));
-            assert!(stats.prefix_cache_hits > 0);
-        }
-        assert_eq!((off.drafted_tokens, accepted(&wrong)), (0, 0));
-        if folder.1.config["model_type"] == hybrid()["model_type"] {
-            assert_eq!((right.drafted_tokens, wrong.drafted_tokens), (0, 0));
-        } else {
-            assert!(accepted(&right) > 50 && wrong.drafted_tokens > 50, "{right:?}, {wrong:?}");
-        }
-    }
 }
 
 #[test]
@@ -112,39 +74,4 @@ fn a_stop_string_or_id_inside_a_kept_draft_ends_the_sample_there() {
         assert_eq!(bits(&sample(&on, &token_ids, params)), bits(&expected));
     }
     assert!(stopped > 10 && accepted(&settled(&on)) > 50);
-}
-
-#[test]
-fn the_copy_follows_an_update() {
-    if skipped() {
-        return;
-    }
-    let old = Folder::random(DType::Bf16, json!({}));
-    let new = old.sibling(DType::Bf16, 1);
-    let (updated, fresh) = (engine(&old, Speculation::Always), engine(&new, Speculation::Always));
-    tokens(&updated, long(1));
-    let before = accepted(&settled(&updated));
-    updated.update_weights(new.update(&updated, "new")).unwrap().wait().unwrap();
-    assert_eq!(tokens(&updated, long(2)), tokens(&fresh, long(2)));
-    let (after, expected) = (accepted(&settled(&updated)) - before, accepted(&settled(&fresh)));
-    // A copy of the old weights would be right by chance alone.
-    assert!(expected > 15 && 2 * after > expected, "{after} against {expected}");
-}
-
-#[test]
-fn a_gpu_refuses_settings_that_it_cannot_follow_by_name() {
-    if !on_cuda() {
-        return skip("the device is not a GPU");
-    }
-    let folder = Folder::random(DType::Bf16, json!({}));
-    for (name, config) in [
-        ("precision", EngineConfig { precision: Some(Precision::Fast), ..config() }),
-        (
-            "--decode-steps",
-            EngineConfig { speculation: Speculation::Lookup, decode_steps: size(1), ..config() },
-        ),
-    ] {
-        let error = rollick::load(folder.0.path().to_str().unwrap(), &config).err().unwrap();
-        assert!(error.to_string().contains(name), "{error}");
-    }
 }

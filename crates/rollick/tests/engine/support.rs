@@ -1,20 +1,46 @@
 //! Tiny engines.
 
+use std::cell::Cell;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use rollick::{
-    Completion, Device, Engine, EngineConfig, LoraFiles, NamedTensor, Precision, Request,
-    SamplingParams, Speculation, Stats, Token, WeightUpdate,
+    Completion, Device, DeviceTensor, Engine, EngineConfig, LoraFiles, NamedTensor, Precision,
+    Request, SamplingParams, Speculation, Stats, Token, WeightUpdate,
 };
 use rollick_model::DType;
 use rollick_model::testing::{TinyModel, hybrid, mixture};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+thread_local! {
+    /// The device that a test took in place of the environment's. Each test has a thread of its own.
+    static SUBSTITUTE: Cell<Option<Device>> = const { Cell::new(None) };
+}
+
 pub fn device() -> Device {
-    std::env::var("ROLLICK_TEST_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap())
+    SUBSTITUTE.get().unwrap_or_else(|| {
+        std::env::var("ROLLICK_TEST_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap())
+    })
+}
+
+pub fn use_cpu() {
+    if on_cuda() {
+        SUBSTITUTE.set(Some(Device::Cpu));
+    }
+}
+
+pub fn use_gpu() {
+    if !on_cuda() {
+        use_emulator();
+    }
+}
+
+pub fn use_emulator() {
+    if !matches!(device(), Device::CudaEmulator { .. }) {
+        SUBSTITUTE.set(Some(Device::CudaEmulator { reverse: false }));
+    }
 }
 
 pub fn on_cuda() -> bool {
@@ -23,9 +49,11 @@ pub fn on_cuda() -> bool {
 
 /// The test's device, precision and speculation, with one thread since tests run side by side.
 pub fn config() -> EngineConfig {
-    let precision = std::env::var("ROLLICK_TEST_PRECISION").ok().map(|name| name.parse().unwrap());
-    let speculation = std::env::var("ROLLICK_TEST_SPECULATION")
-        .map_or(Speculation::Auto, |name| name.parse().unwrap());
+    // The environment's settings are meant for its own device.
+    let setting = |name| std::env::var(name).ok().filter(|_| SUBSTITUTE.get().is_none());
+    let precision = setting("ROLLICK_TEST_PRECISION").map(|name| name.parse().unwrap());
+    let speculation =
+        setting("ROLLICK_TEST_SPECULATION").map_or(Speculation::Auto, |name| name.parse().unwrap());
     EngineConfig {
         device: device(),
         threads: size(1),
@@ -140,6 +168,15 @@ impl Folder {
     pub fn engine(&self) -> Engine {
         self.load(&config())
     }
+}
+
+/// The tensor as the emulator's GPU would hold it, `skipped` bytes into an allocation.
+pub fn lend(tensor: &NamedTensor, gpu: i32, skipped: usize) -> DeviceTensor {
+    let NamedTensor { name, dtype, shape, data } = tensor.clone();
+    let bytes = Arc::new([&vec![0; skipped], (*data).as_ref()].concat());
+    let address = bytes[skipped..].as_ptr() as u64;
+    // SAFETY: only the emulator reads these, and its memory is the host's.
+    unsafe { DeviceTensor::new(name, dtype, shape, gpu, address, bytes) }
 }
 
 pub fn size(value: usize) -> Option<NonZeroUsize> {

@@ -101,17 +101,22 @@ fn start_driver() -> Result<usize, CudaError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gpu::driver::skip;
     use crate::gpu::{Target, open};
 
     #[test]
-    fn a_missing_driver_is_named_with_a_remedy() {
+    fn a_missing_driver_or_gpu_is_named_with_a_remedy() {
         // SAFETY: as in `start_driver`.
-        if unsafe { sys::is_culib_present() } {
-            return eprintln!("skipped: this machine has a driver");
-        }
+        let cause = if !unsafe { sys::is_culib_present() } {
+            "no NVIDIA driver"
+        } else if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|gpus| gpus.is_empty()) {
+            "sees no GPU"
+        } else {
+            return skip("this machine has a driver, and CUDA_VISIBLE_DEVICES is not empty");
+        };
         let Err(CudaError::Absent(message)) = open(Target::Device(0)) else {
             panic!("the GPU should be absent");
         };
-        assert!(message.contains("no NVIDIA driver") && message.contains("--device cpu"));
+        assert!(message.contains(cause) && message.contains("--device cpu"), "{message}");
     }
 }

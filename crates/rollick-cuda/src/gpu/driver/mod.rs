@@ -249,3 +249,10 @@ impl Gpu for Driver {
         Ok(unsafe { result::graph::launch(self.graphs[graph.0], self.context.stream) }?)
     }
 }
+
+/// Says that a test did not run. It writes past the harness, which hides a passing test's output.
+#[cfg(test)]
+fn skip(reason: &str) {
+    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or_default());
+    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+}

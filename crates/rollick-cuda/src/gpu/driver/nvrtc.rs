@@ -121,6 +121,7 @@ fn text(chars: &[c_char]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gpu::driver::skip;
     use crate::gpu::source::BUILT_IN;
 
     /// `ROLLICK_NVRTC_VERSION`, such as `13.0`, names the one that the library path should give.
@@ -129,7 +130,7 @@ mod tests {
         let required = meant.is_some() || std::env::var_os("ROLLICK_REQUIRE_NVRTC").is_some();
         let report = |error: &CudaError| {
             assert!(!required, "{error}");
-            eprintln!("skipped: {error}");
+            skip(&error.to_string());
         };
         let nvrtc = Nvrtc::load().inspect_err(report).ok()?;
         let (major, minor) = nvrtc.version;

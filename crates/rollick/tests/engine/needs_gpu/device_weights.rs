@@ -3,32 +3,14 @@
 
 use std::sync::Arc;
 
-use rollick::{
-    Device, DeviceTensor, Engine, EngineError, NamedTensor, PauseMode, SleepLevel, WeightUpdate,
-};
+use rollick::{Engine, EngineError, NamedTensor, PauseMode, SleepLevel, WeightUpdate};
 use rollick_model::DType::{Bf16, F16, F32};
 use serde_json::json;
 
-use crate::support::{Folder, config, device, model, on_cuda, probe, skip, tokens};
+use crate::support::{Folder, config, lend, model, probe, tokens, use_emulator};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-
-fn emulated() -> bool {
-    let emulated = matches!(device(), Device::CudaEmulator { .. });
-    if !emulated {
-        skip("it needs the emulator");
-    }
-    emulated
-}
-
-fn lend(tensor: &NamedTensor, gpu: i32, skipped: usize) -> DeviceTensor {
-    let NamedTensor { name, dtype, shape, data } = tensor.clone();
-    let bytes = Arc::new([&vec![0; skipped], (*data).as_ref()].concat());
-    let address = bytes[skipped..].as_ptr() as u64;
-    // SAFETY: only the emulator reads these, and its memory is the host's.
-    unsafe { DeviceTensor::new(name, dtype, shape, gpu, address, bytes) }
-}
 
 fn apply(
     engine: &Engine,
@@ -50,10 +32,9 @@ fn assert_has(engine: &Engine, folder: &Folder, tensors: &[NamedTensor]) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda-emulator"), ignore = "the build has no emulator")]
 fn whole_partial_and_mixed_updates_give_a_fresh_engines_bits() {
-    if !emulated() {
-        return;
-    }
+    use_emulator();
     let first = Folder::random(Bf16, model(json!({"model_type": "qwen3", "attention_bias": true})));
     let engine = first.engine();
     let before = (engine.submit(probe()).unwrap(), tokens(&first.engine(), probe()));
@@ -73,10 +54,9 @@ fn whole_partial_and_mixed_updates_give_a_fresh_engines_bits() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda-emulator"), ignore = "the build has no emulator")]
 fn a_sleeping_engine_takes_them_in_parts_and_may_sleep_again() {
-    if !emulated() {
-        return;
-    }
+    use_emulator();
     let first = Folder::random(Bf16, model(json!({})));
     let engine = first.engine();
     let sleep = |level| engine.sleep(level, PauseMode::Wait).wait().unwrap();
@@ -99,10 +79,9 @@ fn a_sleeping_engine_takes_them_in_parts_and_may_sleep_again() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda-emulator"), ignore = "the build has no emulator")]
 fn a_tied_head_must_equal_the_embedding_wherever_each_is() {
-    if !emulated() {
-        return;
-    }
+    use_emulator();
     let first = Folder::random(Bf16, json!({"tie_word_embeddings": true}));
     let engine = first.engine();
     let mut all = first.update(&engine, "").tensors;
@@ -137,10 +116,9 @@ fn a_tied_head_must_equal_the_embedding_wherever_each_is() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda-emulator"), ignore = "the build has no emulator")]
 fn a_bad_tensor_is_named_and_nothing_changes() {
-    if !emulated() {
-        return;
-    }
+    use_emulator();
     let first = Folder::random(Bf16, model(json!({})));
     let engine = first.engine();
     let (gpu, status) = (engine.intake().unwrap().gpu, engine.status());
@@ -169,18 +147,4 @@ fn a_bad_tensor_is_named_and_nothing_changes() {
     }
     assert_eq!(engine.status(), status);
     assert_has(&engine, &first, &first.update(&engine, "").tensors);
-}
-
-#[test]
-fn an_engine_on_the_cpu_refuses_them() {
-    if on_cuda() {
-        return skip("it needs the CPU");
-    }
-    let folder = Folder::random(Bf16, json!({}));
-    let engine = folder.engine();
-    let tensor = lend(&folder.update(&engine, "").tensors[0], 0, 0);
-    let refusal =
-        engine.update_device_weights(WeightUpdate::default(), vec![tensor]).err().unwrap();
-    assert!(engine.intake().is_none());
-    assert!(refusal.to_string().contains("is on cuda:0, and the engine on the CPU"), "{refusal}");
 }

@@ -6,19 +6,16 @@ use serde_json::json;
 
 use crate::plain;
 use crate::sampling::{assert_follows, draws, reference};
-use crate::support::{Folder, config, on_cuda, sample, size, skip, up_to};
+use crate::support::{Folder, config, sample, size, up_to, use_gpu};
 
 const VOCAB_SIZE: usize = 12;
 
-fn llama() -> Option<Folder> {
+fn llama() -> Folder {
     let sizes = json!({
         "vocab_size": VOCAB_SIZE, "num_hidden_layers": 1, "num_attention_heads": 2,
         "num_key_value_heads": 1,
     });
-    if !on_cuda() {
-        skip("only CUDA has graphs");
-    }
-    on_cuda().then(|| Folder::random(DType::F32, sizes))
+    Folder::random(DType::F32, sizes)
 }
 
 fn run_together(engine: &Engine, requests: &[Request]) -> Vec<Completion> {
@@ -28,8 +25,10 @@ fn run_together(engine: &Engine, requests: &[Request]) -> Vec<Completion> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda-emulator"), ignore = "the build has no emulator")]
 fn samples_follow_the_plain_forward_pass_on_each_path() {
-    let Some(folder) = llama() else { return };
+    use_gpu();
+    let folder = llama();
     let (prompt, draws) = ([3, 7, 1], draws(VOCAB_SIZE) as u32);
     let params =
         SamplingParams { temperature: 1.3, top_k: 6, top_p: 0.9, ignore_eos: true, ..up_to(2) };
@@ -101,8 +100,10 @@ fn settings() -> [SamplingParams; 6] {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda-emulator"), ignore = "the build has no emulator")]
 fn every_sampling_setting_takes_the_graph_and_only_the_prompt_does_not() {
-    let Some(folder) = llama() else { return };
+    use_gpu();
+    let folder = llama();
     for params in settings() {
         for (no_graphs, steps) in [(false, (20, 1)), (true, (0, 21))] {
             let engine = folder.load(&EngineConfig { no_graphs, ..config() });
@@ -113,8 +114,10 @@ fn every_sampling_setting_takes_the_graph_and_only_the_prompt_does_not() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda-emulator"), ignore = "the build has no emulator")]
 fn graphs_buckets_and_steps_per_launch_change_no_bit() {
-    let Some(folder) = llama() else { return };
+    use_gpu();
+    let folder = llama();
     // Prompts of 1 to 17 tokens and 21 new ones: launches cross a block's end at every offset. A few
     // samples stop inside a launch.
     let requests: Vec<_> = (0..66u32)
@@ -157,8 +160,10 @@ fn graphs_buckets_and_steps_per_launch_change_no_bit() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda-emulator"), ignore = "the build has no emulator")]
 fn the_share_of_memory_sizes_the_cache_and_too_little_is_named() {
-    let Some(folder) = llama() else { return };
+    use_gpu();
+    let folder = llama();
     let share = |share| EngineConfig {
         gpu_memory_utilization: Some(share),
         max_num_batched_tokens: size(8),

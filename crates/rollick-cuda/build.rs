@@ -29,6 +29,8 @@ fn build_emulator(kernels: &Path) {
     base.flags(["-mavx2", "-mfma", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]);
     // Shadow stacks and the checked `longjmp` both object to a change of stack.
     base.flags(["-fcf-protection=none", "-U_FORTIFY_SOURCE"]);
+    // A large frame must not reach past its stack's guard into the next stack.
+    base.flag("-fstack-clash-protection");
 
     // Only tests refer to the probes, so the linker leaves them out of everything else.
     for (list, source) in

@@ -31,6 +31,11 @@ bool map_poison(char* start, size_t bytes) {
     return true;
 }
 
+char* reserve(size_t bytes) {
+    void* start = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return start == MAP_FAILED ? nullptr : static_cast<char*>(start);
+}
+
 bool is_poison(const char* start, size_t bytes) {
     return bytes == 0 || (*start == char(POISON) && memcmp(start, start + 1, bytes - 1) == 0);
 }
@@ -40,9 +45,8 @@ bool is_poison(const char* start, size_t bytes) {
 Region::Region(size_t bytes, size_t alignment) : bytes(bytes), alignment(alignment) {
     size_t usable = round_up(CANARY + round_up(bytes, alignment), PAGE);
     mapped_bytes = GUARD + usable + GUARD;
-    void* reserved = mmap(nullptr, mapped_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (reserved == MAP_FAILED) return;
-    mapping = static_cast<char*>(reserved);
+    mapping = reserve(mapped_bytes);
+    if (!mapping) return;
     guard = mapping + GUARD + usable;
     if (map_poison(mapping + GUARD, usable)) start = guard - round_up(bytes, alignment);
 }
@@ -59,6 +63,19 @@ void Region::reuse(size_t new_bytes) {
 
 bool Region::canaries_intact() const {
     return is_poison(start - CANARY, CANARY) && is_poison(start + bytes, guard - start - bytes);
+}
+
+Stacks::Stacks(size_t most) : mapping(reserve(most * STRIDE)), mapped_bytes(most * STRIDE) {}
+
+Stacks::~Stacks() {
+    if (mapping) munmap(mapping, mapped_bytes);
+}
+
+char* Stacks::open(size_t index) {
+    if (!mapping) return nullptr;
+    char* top = mapping + (index + 1) * STRIDE;
+    // Staggered tops spread the stacks over the cache's sets.
+    return map_poison(top - BYTES, BYTES) ? top - index * 13 * 64 % PAGE : nullptr;
 }
 
 void zero(char* start, size_t bytes) {

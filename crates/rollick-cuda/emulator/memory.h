@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace emulator {
 
@@ -28,6 +29,25 @@ public:
 private:
     size_t alignment, mapped_bytes;
     char *mapping = nullptr, *guard = nullptr;
+};
+
+// Stacks in one mapping, each above a stretch that faults. An address tells which stack it is in.
+class Stacks {
+public:
+    explicit Stacks(size_t most);
+    Stacks(const Stacks&) = delete;
+    ~Stacks();
+
+    // Maps and poisons one stack, and returns its top. Null if the system refuses.
+    char* open(size_t index);
+    size_t index_of(uintptr_t address) const { return (address - uintptr_t(mapping)) / STRIDE; }
+
+private:
+    // An odd number of pages spreads the stacks over the sets of the TLB.
+    static constexpr size_t BYTES = 64 << 10, STRIDE = 2 * BYTES + 4096;
+
+    char* mapping = nullptr;
+    size_t mapped_bytes;
 };
 
 void zero(char* start, size_t bytes);

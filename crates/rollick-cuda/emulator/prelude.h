@@ -1,5 +1,4 @@
-// The host's version of kernels/prelude.cuh. Fragment layouts follow the PTX ISA's sections
-// "Matrix Fragments for mma.m16n8k16 with floating point type" and "ldmatrix".
+// The host's version of kernels/prelude.cuh.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -10,7 +9,12 @@ using i64 = long long;
 
 struct alignas(16) Vec4 { u32 w[4]; };
 struct alignas(16) Float4 { float x[4]; };
-struct alignas(8) Float2 { float x[2]; };
+#pragma GCC diagnostic ignored "-Wdeprecated-copy"
+struct alignas(8) Float2 {
+    float x[2];
+    // One load of what two stores have just written would stall the CPU.
+    void operator=(const Float2& other) { x[0] = other.x[0], x[1] = other.x[1]; }
+};
 
 #define DEVICE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
@@ -19,31 +23,40 @@ struct alignas(8) Float2 { float x[2]; };
 // Other fibers write through the same pointers.
 #define __restrict__
 
-#define threadIdx (::emulator::self->index)
-#define blockIdx (::emulator::self->block->index)
-#define blockDim (::emulator::self->block->size)
-#define gridDim (::emulator::self->block->grid)
+#define threadIdx (::emulator::Dim{thread_of(this_fiber()), 0})
+#define blockIdx (block_dim(&::emulator::Block::index))
+#define blockDim (block_dim(&::emulator::Block::size))
+#define gridDim (block_dim(&::emulator::Block::grid))
 
-using emulator::meet_warp;
+using emulator::Fiber;
+using emulator::this_block;
+using emulator::this_fiber;
+
+TRUSTED emulator::Dim block_dim(emulator::Dim emulator::Block::*which) {
+    return this_block()->*which;
+}
 
 const emulator::Kernel* newest_kernel = nullptr;
 
-template <class Params, void (*Body)(Params)> struct Registered : emulator::Kernel {
+template <class Params, void (*Body)(const Params&)> struct Registered : emulator::Kernel {
     Registered(const char* name, u32 max_threads)
         : Kernel{name, start, sizeof(Params), max_threads, newest_kernel} {
         newest_kernel = this;
     }
-    static void start(const void* bytes) {
-        Params params;
-        __builtin_memcpy((void*)&params, bytes, sizeof params);
-        Body(params);
+    [[gnu::flatten]] static void start(const void* params) {
+        // Asking first spares a call in each branch of the body.
+        asm volatile("" : : "g"(next_of(this_fiber())), "g"(threadIdx.x),
+                     "g"(emulator::shared_start()));
+        Body(*static_cast<const Params*>(params));
+        // Leaving counts as a barrier, so a thread that skips a real one is an error.
+        stop_at(*this_fiber(), site(emulator::EXIT, 0));
     }
 };
 
-#define KERNEL(name, Params, max_threads, ...)                     \
-    void name(const Params p);                                     \
+#define KERNEL(name, Params, max_threads, ...)                      \
+    inline void name(const Params& p);                              \
     Registered<Params, name> registered_##name(#name, max_threads); \
-    void name(const Params p)
+    inline void name(const Params& p)
 
 template <class To, class From> DEVICE To same_bits(From from) {
     static_assert(sizeof(To) == sizeof(From));
@@ -58,23 +71,23 @@ DEVICE double as_double(u64 bits) { return same_bits<double>(bits); }
 DEVICE u64 as_bits(double value) { return same_bits<u64>(value); }
 
 template <class T> DEVICE T* shared_memory() {
-    return reinterpret_cast<T*>(emulator::self->block->shared);
+    return reinterpret_cast<T*>(emulator::shared_start());
 }
 
-DEVICE void __syncthreads(u32 line = __builtin_LINE()) {
-    emulator::meet_block(site(emulator::BARRIER, line));
+TRUSTED void __syncthreads(u32 line = __builtin_LINE()) {
+    stop_at(*this_fiber(), site(emulator::BARRIER, line));
 }
 
 DEVICE u32 emulated_lane() { return threadIdx.x % 32; }
-DEVICE emulator::Exchange& warp_exchange() { return emulator::self->block->exchange; }
 
-template <class T> DEVICE T value_of_lane(T value, u32 source, u32 line) {
+template <class T> TRUSTED T value_of_lane(T value, u32 source, u32 line) {
     static_assert(sizeof(T) == 4 || sizeof(T) == 8);
-    auto& x = warp_exchange();
-    __builtin_memcpy(&x.offered[emulated_lane()], &value, sizeof value);
-    meet_warp(site(emulator::SHUFFLE, line),
-              [&] { __builtin_memcpy(x.shared, x.offered, sizeof x.shared); });
-    __builtin_memcpy(&value, &x.shared[source % 32], sizeof value);
+    Fiber& fiber = *this_fiber();
+    u64 bits = 0;
+    __builtin_memcpy(&bits, &value, sizeof value);
+    fiber.offered = bits;
+    stop_at(fiber, site(emulator::SHUFFLE, line));
+    __builtin_memcpy(&value, &this_block()->shuffled[source % 32], sizeof value);
     return value;
 }
 
@@ -87,67 +100,40 @@ template <class T> DEVICE T shuffle_up(T value, u32 delta, u32 line = __builtin_
     return value_of_lane(value, lane < delta % 32 ? lane : lane - delta, line);
 }
 
-DEVICE u32 ballot(bool vote, u32 line = __builtin_LINE()) {
-    auto& x = warp_exchange();
-    x.offered[emulated_lane()] = vote;
-    meet_warp(site(emulator::BALLOT, line), [&] {
-        x.votes = 0;
-        for (u32 lane = 0; lane < 32; lane++) x.votes |= x.offered[lane] << lane;
-    });
-    return x.votes;
+TRUSTED u32 ballot(bool vote, u32 line = __builtin_LINE()) {
+    Fiber& fiber = *this_fiber();
+    fiber.offered = vote;
+    stop_at(fiber, site(emulator::BALLOT, line));
+    return this_block()->votes;
 }
 
-// Products that share A take one meeting of the warp, which is most of their cost.
-template <u32 N>
-DEVICE void emulated_mma(float (*c)[4], const u32 (&a)[4], const u32* b, u32 line) {
-    auto& x = warp_exchange();
-    const u32 group = emulated_lane() / 4, in_group = emulated_lane() % 4;
-    // A register holds the elements at k = 2 * pair and 2 * pair + 1.
-    x.a[group][in_group] = a[0];
-    x.a[group + 8][in_group] = a[1];
-    x.a[group][in_group + 4] = a[2];
-    x.a[group + 8][in_group + 4] = a[3];
-    float *upper = &x.c[0][group][2 * in_group], *lower = &x.c[0][group + 8][2 * in_group];
-    UNROLL
-    for (u32 n = 0; n < N; n++) {
-        x.b[n][in_group][group] = b[2 * n];
-        x.b[n][in_group + 4][group] = b[2 * n + 1];
-        __builtin_memcpy(upper + n * 16 * 8, &c[n][0], 8);
-        __builtin_memcpy(lower + n * 16 * 8, &c[n][2], 8);
-    }
-    meet_warp(site(emulator::MMA, line), [&] { multiply_tiles(x, N); });
-    UNROLL
-    for (u32 n = 0; n < N; n++) {
-        __builtin_memcpy(&c[n][0], upper + n * 16 * 8, 8);
-        __builtin_memcpy(&c[n][2], lower + n * 16 * 8, 8);
-    }
+TRUSTED void mma_fragment(float (&c)[2][4], const u32 (&a)[4], const Vec4 fragment,
+                          u32 line = __builtin_LINE()) {
+    Fiber& fiber = *this_fiber();
+    __builtin_memcpy(fiber.a, a, sizeof a);
+    __builtin_memcpy(fiber.b, &fragment, sizeof fragment);
+    fiber.results = c;
+    stop_at(fiber, site(emulator::MMA, line));
 }
 
 DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 line = __builtin_LINE()) {
-    const u32 b[2] = {b0, b1};
-    emulated_mma<1>(&c, a, b, line);
+    float both[2][4] = {{c[0], c[1], c[2], c[3]}};
+    mma_fragment(both, a, Vec4{{b0, b1}}, line);
+    __builtin_memcpy(c, both, sizeof c);
 }
 
-DEVICE void mma_fragment(float (&c)[2][4], const u32 (&a)[4], const Vec4 fragment,
-                         u32 line = __builtin_LINE()) {
-    emulated_mma<2>(c, a, fragment.w, line);
-}
-
-DEVICE void ldmatrix_x4(u32 (&r)[4], const void* shared_row, u32 line = __builtin_LINE()) {
-    auto& x = warp_exchange();
-    const u32 lane = emulated_lane();
-    x.rows[lane] = shared_row;
-    meet_warp(site(emulator::LDMATRIX, line), [] { load_matrices(*emulator::self->block); });
-    // Lanes 8m to 8m + 7 named the rows of matrix m, and four lanes in turn share a row.
-    const u32* word = &x.loaded[0][0] + lane;
-    r[0] = word[0], r[1] = word[32], r[2] = word[64], r[3] = word[96];
+TRUSTED void ldmatrix_x4(u32 (&r)[4], const void* shared_row, u32 line = __builtin_LINE()) {
+    Fiber& fiber = *this_fiber();
+    fiber.row = shared_row;
+    fiber.results = r;
+    stop_at(fiber, site(emulator::LDMATRIX, line));
 }
 
 DEVICE void copy_async(void* shared, const void* global, bool valid) {
     emulator::start_copy(shared, global, valid);
 }
 
-DEVICE void copy_commit() { emulator::self->committed_groups++; }
+TRUSTED void copy_commit() { this_fiber()->committed_groups++; }
 
 template <int N> DEVICE void copy_wait() { emulator::land_copies(N); }
 
@@ -163,15 +149,13 @@ DEVICE u64 atomic_add(u64* address, u64 value) { return (*address += value) - va
 DEVICE void fence() {}
 template <class T> DEVICE T load_coherent(const T* address) { return *address; }
 
-__thread bool block_vote;
-
-DEVICE bool any_in_block(bool vote, u32 line = __builtin_LINE()) {
+TRUSTED bool any_in_block(bool vote, u32 line = __builtin_LINE()) {
     __syncthreads(line);
-    block_vote = false;
+    this_block()->any_vote = false;
     __syncthreads(line);
-    block_vote |= vote;
+    this_block()->any_vote |= vote;
     __syncthreads(line);
-    return block_vote;
+    return this_block()->any_vote;
 }
 
 DEVICE u32 rounded_to_bf16(float value) {

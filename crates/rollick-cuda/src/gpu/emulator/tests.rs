@@ -77,14 +77,19 @@ fn a_copy_lands_only_at_the_wait_that_covers_it() {
     assert_eq!(probe(Forward, "stage", [1, 0], &words).unwrap()[4..6], [7, POISON]);
 }
 
+/// The data of the `multiply` probe.
+fn tiles(a: &[f32], b: &[f32], c: &[f32]) -> Vec<u32> {
+    let bits = |value: f32| u32::from(bf16::from_f32(value).to_bits());
+    let pairs = a.chunks(2).chain(b.chunks(2)).map(|pair| bits(pair[0]) | bits(pair[1]) << 16);
+    pairs.chain(c.iter().map(|value| value.to_bits())).collect()
+}
+
 #[test]
 fn ldmatrix_and_mma_multiply_matrices() {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut random = |len| (0..len).map(|_| rng.i8(..) as f32).collect::<Vec<_>>();
     let (a, b, c) = (random(256), random(128), random(128));
-    let bits = |value: f32| u32::from(bf16::from_f32(value).to_bits());
-    let pairs = a.chunks(2).chain(b.chunks(2)).map(|pair| bits(pair[0]) | bits(pair[1]) << 16);
-    let words: Vec<u32> = pairs.chain(c.iter().map(|value| value.to_bits())).collect();
+    let words = tiles(&a, &b, &c);
     let dot = |i: usize| (0..16).map(|k| a[i / 8 * 16 + k] * b[i % 8 * 16 + k]).sum::<f32>();
     let expected: Vec<f32> = (0..128).map(|i| c[i] + 2.0 * dot(i)).collect();
     for order in [Forward, Reverse] {
@@ -92,6 +97,28 @@ fn ldmatrix_and_mma_multiply_matrices() {
         assert_eq!(cast_slice::<u32, f32>(&result[192..]), expected);
     }
     assert_fails(probe(Forward, "multiply", [1, 1], &words), "misaligned");
+}
+
+#[test]
+fn mma_gives_the_bits_of_a_chain_along_k_even_for_rows_of_zeros() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    let mut random = || bf16::from_f32(rng.f32() - 0.5).to_f32();
+    let c = Vec::from_iter((0..128).map(|i| [-0.0, random(), 0.0][i / 8 % 3]));
+    let dense = Vec::from_iter((0..256).map(|_| random()));
+    let first_rows = |rows: usize| [&dense[..16 * rows], &vec![0.0; 16 * (16 - rows)]].concat();
+    // Zero times the first column is -0 throughout, and times the next two a NaN.
+    let mut b = Vec::from_iter((0..128).map(|i| if i < 16 { -1.0 } else { random() }));
+    (b[20], b[47]) = (f32::INFINITY, f32::NAN);
+    for rows in [0, 1, 7, 16] {
+        for (a, b) in [(first_rows(rows), &b[..]), (first_rows(rows), &[0.0; 128])] {
+            let result = probe(Forward, "multiply", [0, 1], &tiles(&a, b, &c)).unwrap();
+            for (i, &got) in cast_slice::<u32, f32>(&result[192..]).iter().enumerate() {
+                let step = |sum, k: usize| a[i / 8 * 16 + k].mul_add(b[i % 8 * 16 + k], sum);
+                let expected = (0..16).fold(c[i], step);
+                assert_eq!(format!("{got:?}"), format!("{expected:?}"), "{rows} rows, sum {i}");
+            }
+        }
+    }
 }
 
 #[test]
@@ -121,7 +148,8 @@ fn stray_and_misaligned_accesses_are_errors() {
     assert_fails(poke(0, 10), "wrote outside the allocation of 40 bytes");
     assert_fails(poke(0, 64), "illegal access");
     assert_fails(poke(1, 256), "illegal access");
-    assert_fails(poke(2, 2), "misaligned");
+    assert_fails(poke(2, 2), "thread 0: misaligned");
+    assert_fails(probe(Reverse, "poke", [0, 64], &[0; 10]), "thread 31: illegal access");
 }
 
 #[test]

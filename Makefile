@@ -9,6 +9,7 @@ PINNED_NVRTC = $(shell sed -n 's/^nvidia-cuda-nvrtc==\([0-9]*\.[0-9]*\).*/\1/p' 
 .PHONY: test browser develop package lint format gpu-bundle
 
 # The tests compile the kernels with the NVRTC from PyPI. `auto` must mean the CPU in them.
+# The tests in needs_cpu and needs_gpu take their own kind of device, and run only with that kind.
 test: export LD_LIBRARY_PATH = $(shell echo $(CURDIR)/$(VENV)/lib/python*/site-packages/nvidia/cu13/lib)
 test: export ROLLICK_REQUIRE_NVRTC = 1
 test: export CUDA_VISIBLE_DEVICES =

@@ -103,7 +103,10 @@ fn samples_are_the_same_in_any_company(enable_lora: bool) {
     for (seed, folder) in (0..).zip(models()).skip(if emulated && enable_lora { 3 } else { 0 }) {
         let rng = &mut Rng::with_seed(seed);
         let load = |config: &EngineConfig| {
-            let engine = folder.load(&EngineConfig { enable_lora, ..config.clone() });
+            // A GPU launches blocks for the highest rank allowed, whatever is loaded.
+            let max_lora_rank = size(23).filter(|_| enable_lora);
+            let engine =
+                folder.load(&EngineConfig { enable_lora, max_lora_rank, ..config.clone() });
             for (name, rank, part) in [("0", 16, ""), ("1", 5, ".v_proj"), ("2", 23, "mlp")] {
                 let lora = || folder.lora(rank, rank as usize, |name| name.contains(part));
                 _ = enable_lora.then(|| engine.load_adapter(name, lora()).unwrap());

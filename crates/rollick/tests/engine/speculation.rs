@@ -59,7 +59,10 @@ fn lookup_follows_an_earlier_sample_until_they_part_and_changes_no_bit() {
 #[test]
 fn a_stop_string_or_id_inside_a_kept_draft_ends_the_sample_there() {
     let dir = tempfile::tempdir().unwrap();
-    let model = TinyModel::with_tokenizer(dir.path(), 3, json!({"head_dim": 64}));
+    let sizes = json!({
+        "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
+    });
+    let model = TinyModel::with_tokenizer(dir.path(), 3, sizes);
     let folder = Folder(dir, model);
     let [off, on] = [Speculation::Off, Speculation::Always].map(|mode| engine(&folder, mode));
     let mut stopped = 0;

@@ -13,19 +13,20 @@ PINNED_NVRTC = $(shell sed -n 's/^nvidia-cuda-nvrtc==\([0-9]*\.[0-9]*\).*/\1/p' 
 .PHONY: test browser develop package lint format gpu-bundle
 
 # The tests compile the kernels with the NVRTC from PyPI. `auto` must mean the CPU in them.
+# The tests in needs_cpu and needs_gpu take their own kind of device, and run only with that kind.
 test: export LD_LIBRARY_PATH = $(shell echo $(CURDIR)/$(VENV)/lib/python*/site-packages/nvidia/cu13/lib)
 test: export ROLLICK_REQUIRE_NVRTC = 1
 test: export CUDA_VISIBLE_DEVICES =
 test: lint develop browser $(VENV)/transformers4 $(VENV)/verl $(VENV)/nvrtc13.0
-	ROLLICK_NVRTC_VERSION=$(PINNED_NVRTC) cargo test $(CARGO_FLAGS)
+	ROLLICK_NVRTC_VERSION=$(PINNED_NVRTC) cargo test $(CARGO_FLAGS) -- --skip needs_gpu::
 	ROLLICK_NVRTC_VERSION=13.0 LD_LIBRARY_PATH=$(CURDIR)/$(VENV)/nvrtc13.0/nvidia/cu13/lib cargo test $(CARGO_FLAGS) --lib -- driver::nvrtc::
-	ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- details:: guides:: control:: handoff:: weights::
-	ROLLICK_TEST_PRECISION=fast ROLLICK_TEST_SPECULATION=always cargo test $(CARGO_FLAGS) --test engine
-	ROLLICK_TEST_PRECISION=fast ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights::
-	ROLLICK_TEST_SPECULATION=always ROLLICK_TEST_MODEL=mixture cargo test $(CARGO_FLAGS) --test engine -- details:: guides:: control:: handoff:: weights::
+	ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- details:: guides:: control:: handoff:: weights:: --skip needs_gpu::
+	ROLLICK_TEST_PRECISION=fast ROLLICK_TEST_SPECULATION=always cargo test $(CARGO_FLAGS) --test engine -- --skip needs_gpu::
+	ROLLICK_TEST_PRECISION=fast ROLLICK_TEST_MODEL=hybrid cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights:: --skip needs_gpu::
+	ROLLICK_TEST_SPECULATION=always ROLLICK_TEST_MODEL=mixture cargo test $(CARGO_FLAGS) --test engine -- details:: guides:: control:: handoff:: weights:: --skip needs_gpu::
 	ROLLICK_TEST_SPECULATION=always-wrong cargo test $(CARGO_FLAGS) --test engine -- adapters:: control:: handoff::
-	ROLLICK_TEST_DEVICE=cuda-emulator cargo test $(CARGO_FLAGS) --test engine
-	ROLLICK_TEST_DEVICE=cuda-emulator:reverse cargo test $(CARGO_FLAGS) --test engine
+	ROLLICK_TEST_DEVICE=cuda-emulator cargo test $(CARGO_FLAGS) --test engine -- --skip needs_cpu::
+	ROLLICK_TEST_DEVICE=cuda-emulator:reverse cargo test $(CARGO_FLAGS) --test engine -- --skip needs_cpu::
 	for model in mixture hybrid; do for device in cuda-emulator cuda-emulator:reverse; do \
 		ROLLICK_TEST_MODEL=$$model ROLLICK_TEST_DEVICE=$$device \
 		cargo test $(CARGO_FLAGS) --test engine -- control:: handoff:: weights:: || exit; \

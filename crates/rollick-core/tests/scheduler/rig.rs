@@ -2,6 +2,7 @@
 //! reads a wrong, stale or unwritten slot is caught at once. So is one whose recurrent state stands
 //! anywhere but just before it.
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
@@ -127,15 +128,18 @@ impl Fake {
                     Some(token) => assert_eq!(token, tokens[position]),
                     None => assert_eq!(position + 1, tokens.len()),
                 }
-                self.kv.insert(place(chunk, position), (hash(&tokens[..=position]), self.version));
+                let (earlier, next) = (
+                    LazyCell::new(|| hash(&tokens[..position])),
+                    (hash(&tokens[..=position]), self.version),
+                );
+                self.kv.insert(place(chunk, position), next);
                 routed[step * plan.tokens.len() + row] = routes(&tokens[..=position]);
                 // Each block of a state uses another place, so that their order matters.
                 for (index, &block) in plan.blocks[chunk.state.clone()].iter().enumerate() {
-                    let next = (hash(&tokens[..=position]), self.version);
                     let before = self.kv.insert((block, index), next);
                     if position > 0 {
                         let (state, version) = before.unwrap();
-                        assert_eq!(state, hash(&tokens[..position]));
+                        assert_eq!(state, *earlier);
                         assert!(version >= self.slots[&chunk.slot].version);
                     }
                 }

@@ -3,6 +3,8 @@
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
+use rollick_core::setting::DEVICE;
+
 use super::nvrtc::{INSTALL_CUDA_12, Nvrtc};
 use crate::CudaError;
 use crate::gpu::Properties;
@@ -46,7 +48,7 @@ impl Device {
         if sm < 80 {
             return Err(CudaError::Unusable(format!(
                 "{name} is sm_{sm}, and bf16 tensor cores need sm_80 (Ampere) or later; \
-                 use another GPU or `--device cpu`"
+                 use another GPU or `{DEVICE} cpu`"
             )));
         }
         let multiprocessors =
@@ -72,28 +74,27 @@ impl Device {
 fn start_driver() -> Result<usize, CudaError> {
     // SAFETY: this runs the initializers of NVIDIA's library, which have no preconditions.
     if !unsafe { sys::is_culib_present() } {
-        return Err(CudaError::Absent(
+        return Err(CudaError::Absent(format!(
             "no NVIDIA driver (libcuda) was found; install it, give the container a GPU, \
-             or use `--device cpu`"
-                .into(),
-        ));
+             or use `{DEVICE} cpu`"
+        )));
     }
     match result::init().and_then(|()| result::device::get_count()) {
-        Ok(0) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => Err(CudaError::Absent(
-            "the NVIDIA driver sees no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, \
-             or use `--device cpu`"
-                .into(),
-        )),
+        Ok(0) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => {
+            Err(CudaError::Absent(format!(
+                "the NVIDIA driver sees no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, \
+             or use `{DEVICE} cpu`"
+            )))
+        }
         Ok(count) => Ok(count as usize),
         // The stub may hide a real driver, so `auto` must not pass over it in silence.
-        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => Err(CudaError::Unusable(
+        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => Err(CudaError::Unusable(format!(
             "the libcuda.so that was found is the CUDA toolkit's stub, not a driver; take its \
-             `stubs` folder off the library path, install the driver, or use `--device cpu`"
-                .into(),
-        )),
+             `stubs` folder off the library path, install the driver, or use `{DEVICE} cpu`"
+        ))),
         Err(DriverError(code)) => Err(CudaError::Unusable(format!(
             "the NVIDIA driver did not start ({code:?}); check that `nvidia-smi` works, \
-             or use `--device cpu`"
+             or use `{DEVICE} cpu`"
         ))),
     }
 }

@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUresult};
+use rollick_core::setting::GPU_MEMORY_UTILIZATION;
 use rollick_model::IntakeStream;
 
 use self::context::{Context, Resource};
@@ -34,9 +35,9 @@ const MAX_PARAMS_BYTES: usize = 4096;
 impl From<DriverError> for CudaError {
     fn from(error: DriverError) -> Self {
         match error.0 {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Self::Memory(
-                "the driver ran out; lower `--gpu-memory-utilization`, or free the GPU".into(),
-            ),
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Self::Memory(format!(
+                "the driver ran out; lower `{GPU_MEMORY_UTILIZATION}`, or free the GPU"
+            )),
             _ => Self::Failed(describe(error)),
         }
     }
@@ -150,7 +151,7 @@ impl Gpu for Driver {
             Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
                 Err(CudaError::Memory(format!(
                     "{} MiB more are needed and {} are free; \
-                 lower `--gpu-memory-utilization`, or free the GPU",
+                 lower `{GPU_MEMORY_UTILIZATION}`, or free the GPU",
                     bytes.div_ceil(1 << 20),
                     self.memory()?.free >> 20
                 )))

@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 # One set of flags for every build, so that each reuses the last one's dependencies.
 CARGO_FLAGS := --locked --workspace --features rollick/cuda-emulator
 
-# A file stays on one worker, with its servers. Sorting files by their count of tests would leave
-# the slowest for last.
-PYTEST_WORKERS := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# Tests often wait, so even 2 cores keep 3 workers busy. A file stays on one worker, with its servers.
+# Sorting files by their count of tests would leave the slowest for last.
+PYTEST_WORKERS := -n 3 --dist loadfile --no-loadscope-reorder
 
 PINNED_NVRTC = $(shell sed -n 's/^nvidia-cuda-nvrtc==\([0-9]*\.[0-9]*\).*/\1/p' tests/requirements.txt)
 

@@ -128,6 +128,8 @@ def test_scores_match_sampling_and_transformers(engine, folder):
         ([[1]], {"ignore_eos": None}, TypeError, "ignore_eos"),
         ([[1]], {"stop": ["a", 1]}, TypeError, r"stop\[1\]"),
         ([[1]], {"logit_bias": {1: "a"}}, TypeError, "logit_bias"),
+        ([[1]], {"logit_bias": {1.5: 1}}, TypeError, "logit_bias"),
+        ([[1]], {"logit_bias": {"a": 1}}, ValueError, "logit_bias"),
         ([[1]], {"logprobs_mode": "invalid type"}, ValueError, "logprobs_mode"),
         ([[1]], {"routed_experts_prompt_start": 1}, ValueError, "with enable_return_routed"),
         ([[1]], {"temperature": float("nan")}, ValueError, "temperature must be finite"),

@@ -67,7 +67,11 @@ fn has_type(value: &Value, field: &Field) -> bool {
         Field::Strings(_) => list(value, &Value::is_string),
         Field::Ids(_) | Field::OptionalIds(_) => list(value, &integer),
         Field::IdRows(_) => list(value, &|row| list(row, &integer)),
-        Field::Biases(_) => value.as_object().is_some_and(|all| all.values().all(Value::is_number)),
+        Field::Biases(_) => value.as_object().is_some_and(|all| {
+            // JSON has made each key a string.
+            let is_float = |key: &str| key.parse::<Value>().is_ok_and(|key| key.is_f64());
+            all.iter().all(|(key, bias)| !is_float(key) && bias.is_number())
+        }),
         // Whatever is not one of its names is a wrong value.
         Field::Mode(_) => true,
         Field::Structure(_) => value.is_object(),

@@ -9,6 +9,8 @@ use serde_json::Value;
 
 use crate::error::{from_adapter, naming};
 
+type JsonError = serde_path_to_error::Error<serde_json::Error>;
+
 /// Checks every request, so that none runs unless all can. Errors number them from `first`.
 pub fn requests(
     engine: &Engine,
@@ -41,17 +43,17 @@ pub fn requests(
 }
 
 pub fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
-    read(json).map_err(value_error)
+    read(json).map_err(|error| value_error(describe(&error)))
 }
 
 pub fn params(json: &str) -> PyResult<SamplingParams> {
-    read(json).map_err(|problem| {
+    read(json).map_err(|error| {
+        let name = error.path().iter().next().map(ToString::to_string).unwrap_or_default();
         let given: Value = serde_json::from_str(json).unwrap_or_default();
-        let is_mistyped = SamplingParams::default().parameters().iter().any(|parameter| {
-            let value = given.get(parameter.name).filter(|_| problem.field == parameter.name);
-            value.is_some_and(|value| !has_type(value, &parameter.value))
-        });
-        if is_mistyped { PyTypeError::new_err(problem.to_string()) } else { value_error(problem) }
+        let is_mistyped = (SamplingParams::default().parameters().iter())
+            .any(|own| own.name == name && !has_type(&given[&name], &own.value));
+        let message = describe(&error);
+        if is_mistyped { PyTypeError::new_err(message) } else { value_error(message) }
     })
 }
 
@@ -78,26 +80,13 @@ fn has_type(value: &Value, field: &Field) -> bool {
     }
 }
 
-struct Problem {
-    /// The outermost key on the way to the fault.
-    field: String,
-    message: String,
+fn read<T: DeserializeOwned>(json: &str) -> Result<T, JsonError> {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))
 }
 
-impl std::fmt::Display for Problem {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-fn read<T: DeserializeOwned>(json: &str) -> Result<T, Problem> {
-    let mut reader = serde_json::Deserializer::from_str(json);
-    serde_path_to_error::deserialize(&mut reader).map_err(|error| {
-        // The caller never saw the JSON, so a position in it would not help.
-        let place = format!(" at line {} column {}", error.inner().line(), error.inner().column());
-        let field = error.path().iter().next().map(ToString::to_string).unwrap_or_default();
-        Problem { field, message: error.to_string().trim_end_matches(&place).into() }
-    })
+/// The caller never saw the JSON, so a position in it would not help.
+fn describe(error: &JsonError) -> String {
+    rollick::cli::without_place(&error.to_string(), error.inner()).into()
 }
 
 pub fn tokenizer(engine: &Engine) -> PyResult<&Tokenizer> {

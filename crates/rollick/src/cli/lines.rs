@@ -122,11 +122,16 @@ impl<'de, V: Deserialize<'de>> Visitor<'de> for Entries<V> {
     }
 }
 
+/// A message that ends with `error`, less the line and column that serde adds to it.
+pub fn without_place<'a>(message: &'a str, error: &serde_json::Error) -> &'a str {
+    let place = format!(" at line {} column {}", error.line(), error.column());
+    message.strip_suffix(&place).unwrap_or(message)
+}
+
 /// What is wrong with one line of `json`, without serde's "line 1", which is not the file's.
 pub fn json_problem(json: impl AsRef<[u8]>, error: &serde_json::Error) -> String {
     let (message, column) = (error.to_string(), error.column());
-    let place = format!(" at line {} column {column}", error.line());
-    let message = message.strip_suffix(&place).unwrap_or(&message);
+    let message = without_place(&message, error);
     let rest = json.as_ref().get(column.saturating_sub(1)..).unwrap_or_default();
     if error.is_data() {
         message.into()

@@ -28,6 +28,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+pub use self::lines::without_place;
 pub use self::rollout::exchange;
 
 const EXAMPLES: &str = "\
